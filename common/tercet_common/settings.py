@@ -1,0 +1,62 @@
+"""The one typed model of a cluster's settings. Flags and YAML keys are its field names."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_WIDTH = 512
+"""The most rows that one request can grow: beams, or choices."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(description="A Hugging Face name or a folder.")
+    served_model_name: str | None = Field(None, description="The name that clients use. Default: MODEL.")
+    workers: str | None = Field(
+        None, description="Such as epd, e,pd or e,2p,4d. Default: epd on one device, a split on several."
+    )
+
+    host: str = Field("127.0.0.1", description="The address that HTTP and gRPC listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The HTTP port; 0 takes a free one.")
+    grpc_port: int = Field(50051, ge=0, le=65535, description="The gRPC port; 0 takes a free one.")
+    api_key: str | None = Field(None, min_length=1, repr=False, description="A bearer token for HTTP and gRPC.")
+    tls_cert: str | None = Field(None, description="A PEM certificate chain for HTTP and gRPC.")
+    tls_key: str | None = Field(None, description="Its PEM private key.")
+
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="auto is bfloat16 on a GPU and float32 on a CPU."
+    )
+    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy fills the weights with random numbers.")
+    max_model_len: int | None = Field(
+        None, ge=2, description="The most tokens in a prompt and its output. Default: the model's."
+    )
+    prefill_chunk: int | None = Field(
+        None, ge=1, description="The most prompt tokens in one step. Default: by device and by what else is running."
+    )
+    kv_cache_tokens: int | None = Field(
+        None, ge=64, description="The size of each worker's KV pool. Default: from free memory."
+    )
+    max_rows: int = Field(1024, ge=MAX_WIDTH, description="The most beams and choices in one decode step.")
+    cuda_graphs: bool | None = Field(
+        None, description="Replay steps from CUDA graphs. Default: on a GPU. On a CPU it runs the same padded step."
+    )
+    prefix_cache: bool = Field(True, description="Reuse the KV pages and embeddings of earlier requests.")
+
+    chat_template: str | None = Field(None, description="A Jinja file to use instead of the model's chat template.")
+    generation_config: Literal["neutral", "model"] = Field(
+        "neutral", description="model takes the defaults for sampling and beams from the checkpoint."
+    )
+    logits_processor: dict[str, str] = Field({}, description="NAME=module:attr; a request can then ask for NAME.")
+
+    max_request_bytes: int = Field(64 << 20, ge=1024, description="The largest request.")
+    max_images: int = Field(16, ge=0, description="The most images in a request.")
+    max_image_pixels: int = Field(64_000_000, ge=1, description="The most pixels in an image.")
+    max_requests: int = Field(2048, ge=1, description="The most requests running or queued at a router.")
+    grammar_timeout: float = Field(10, gt=0, description="Seconds that a grammar may take to compile.")
+    lease_timeout: float = Field(60, gt=0, description="Seconds after which offered pages that nobody read are freed.")
+    freeze_timeout: float = Field(30, gt=0, description="Seconds without progress after which a worker is replaced.")
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model

@@ -1,0 +1,1 @@
+"""Models, kernels, pages, transfers and the step loop."""

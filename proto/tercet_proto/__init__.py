@@ -1,0 +1,1 @@
+"""The public and the internal gRPC API. `make proto` writes the stubs."""

@@ -1,0 +1,1 @@
+"""The public gRPC service: admission, prompts, placement and recovery."""

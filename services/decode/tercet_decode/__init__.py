@@ -1,0 +1,1 @@
+"""The decode role, which chooses every token."""

@@ -1,0 +1,1 @@
+"""The encoder role: images in, embeddings out."""

@@ -1,0 +1,1 @@
+"""The prefill role: prompts in, KV pages out."""

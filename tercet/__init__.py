@@ -1,0 +1,1 @@
+"""Tercet: a serving cluster for language and vision models."""
