@@ -1,0 +1,1 @@
+"""What the tests share: small models, pictures, the oracle and ways to run Tercet."""
