@@ -1,0 +1,31 @@
+"""Where each row stands in its grammar, and which tokens may follow."""
+
+from collections.abc import Sequence
+
+import torch
+from xgrammar import BatchGrammarMatcher, CompiledGrammar, GrammarMatcher
+
+from tercet_common.errors import InternalError
+
+_batch = BatchGrammarMatcher(max_threads=1)
+
+
+class Matchers:
+    """The rows of one request. A stop token is allowed where the grammar is complete, and nowhere else."""
+
+    def __init__(self, compiled: CompiledGrammar, rows: int, stop_tokens: Sequence[int]) -> None:
+        self.rows = [GrammarMatcher(compiled, override_stop_tokens=list(stop_tokens) or None) for _ in range(rows)]
+
+    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
+        """The new row i is the old row `parents[i]` after `tokens[i]`."""
+        heirs = {parent: row for row, parent in enumerate(parents)}
+        old = self.rows
+        self.rows = [old[parent] if heirs[parent] == row else old[parent].fork() for row, parent in enumerate(parents)]
+        for matcher, token in zip(self.rows, tokens, strict=True):
+            if not matcher.accept_token(int(token)):
+                raise InternalError(f"token {token} was chosen, but the grammar does not allow it")
+
+
+def fill_masks(matchers: Sequence[GrammarMatcher], bitmask: torch.Tensor) -> None:
+    """In `bitmask`, int32 [matchers, ceil(width / 32)] on the host, sets the bit of each token that may follow."""
+    _batch.batch_fill_next_token_bitmask(list(matchers), bitmask)
