@@ -56,6 +56,8 @@ class Settings(BaseModel):
     grammar_timeout: float = Field(10, gt=0, description="Seconds that a grammar may take to compile.")
     lease_timeout: float = Field(60, gt=0, description="Seconds after which offered pages that nobody read are freed.")
     freeze_timeout: float = Field(30, gt=0, description="Seconds without progress after which a worker is replaced.")
+    recovery_timeout: float = Field(180, gt=0, description="Seconds that a request waits for a worker to come back.")
+    drain_timeout: float = Field(30, ge=0, description="Seconds that accepted requests get to finish after SIGTERM.")
 
     @property
     def name(self) -> str:
