@@ -1,0 +1,221 @@
+"""The router's inner side: it knows the workers, admits requests, and hands each report to its ticket.
+
+Only `run` touches the network. `joined`, `heard`, `lost` and `tick` can as well be called by a simulation.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from tercet_common.errors import InvalidRequestError, OverloadedError, UnavailableError
+from tercet_common.settings import Settings
+from tercet_proto import inference_pb2 as api
+from tercet_proto import workers_pb2 as pb
+from tercet_router import links, placement
+from tercet_router.links import Link
+from tercet_router.ticket import Ticket
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_IMAGE_BUDGET = 16
+"""A router keeps the images of open requests, up to this many times `max_request_bytes`."""
+
+
+class Dispatcher:
+    def __init__(self, settings: Settings, members: Callable[[], Awaitable[Iterable[str]]]) -> None:
+        self.settings = settings
+        self.facts = pb.Card()
+        """Empty until workers that match each other can serve a request; their fingerprint is then the cluster's."""
+        self.usable: list[Link] = []
+        """The workers that take new attempts."""
+        self.text_routes: list[placement.Route] = []
+        self.attempts: dict[int, Ticket] = {}
+        self.held: dict[Ticket, float] = {}
+        """Tickets that no worker can take, and since when."""
+        self._members = members
+        self._links: dict[str, Link] = {}
+        self._tickets: set[Ticket] = set()
+        self._isolated: dict[Ticket, None] = {}
+        self._image_bytes = 0
+        self._may_encode = "e" in (settings.workers or "e").lower()
+        self._now = 0.0
+
+        self.registry = CollectorRegistry()
+        self.retries = Counter("tercet_retries", "Attempts given up for a new one.", ["cause"], registry=self.registry)
+        for name, meaning, counted in (
+            ("tercet_requests_open", "Requests running or queued at this router.", self._tickets),
+            ("tercet_requests_held", "Requests that wait for a worker to come back.", self.held),
+            ("tercet_workers", "Workers that this router is linked to.", self._links),
+        ):
+            Gauge(name, meaning, registry=self.registry).set_function(counted.__len__)
+
+    async def run(self) -> None:
+        """Keep a stream open to every member. A stream outlives its member's listing, so Ray may be slow or away."""
+        streams: dict[str, asyncio.Task[None]] = {}
+        asking = asyncio.ensure_future(self._members())
+        try:
+            while True:
+                await asyncio.sleep(_POLL_SECONDS)
+                self.tick(time.monotonic())
+                if not asking.done():
+                    continue
+                streams = {address: stream for address, stream in streams.items() if not stream.done()}
+                if error := asking.exception():
+                    log.warning("cannot list the workers: %s", error)
+                else:
+                    for address in set(asking.result()) - streams.keys():
+                        streams[address] = asyncio.create_task(self._stream(address))
+                asking = asyncio.ensure_future(self._members())
+        finally:
+            for task in (asking, *streams.values()):
+                task.cancel()
+            await asyncio.gather(asking, *streams.values(), return_exceptions=True)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.text_routes)
+
+    async def card(self) -> pb.Card:
+        """The model's facts, with the smallest pools of the paired workers."""
+        if not self.facts.HasField("model"):
+            raise UnavailableError("The model is still loading. Try again when /health answers 200.")
+        return self.facts
+
+    def cluster(self) -> api.Cluster:
+        cluster = api.Cluster()
+        for _, link in sorted(self._links.items()):
+            cluster.workers.append(link.status)
+            if self.facts.HasField("model") and not link.paired:
+                cluster.workers[-1].state = "mismatched"
+        return cluster
+
+    def open(self, request_id: str) -> Ticket:
+        """Use the ticket in a `with` statement: leaving it frees all that the request holds."""
+        if len(self._tickets) >= self.settings.max_requests:
+            raise OverloadedError(f"The server has {len(self._tickets)} requests, its --max-requests. Try again soon.")
+        ticket = Ticket(self, request_id)
+        self._tickets.add(ticket)
+        return ticket
+
+    # For tickets.
+
+    def close(self, ticket: Ticket) -> None:
+        self._tickets.remove(ticket)
+        self._image_bytes -= ticket.image_bytes
+
+    def admit_images(self, ticket: Ticket, size: int) -> None:
+        if not self._may_encode:
+            raise InvalidRequestError("This server has no encoder for images: add e to its --workers.", "messages")
+        if self._image_bytes + size > _IMAGE_BUDGET * self.settings.max_request_bytes:
+            raise OverloadedError("Too many images are waiting. Try again soon.")
+        self._image_bytes += size
+        ticket.image_bytes += size
+
+    def hold(self, ticket: Ticket) -> None:
+        self.held.setdefault(ticket, self._now)
+
+    def isolate(self, ticket: Ticket) -> bool:
+        """Requests on their last attempt take turns, so that one that kills workers takes no other with it."""
+        self._isolated[ticket] = None
+        return next(iter(self._isolated)) is ticket
+
+    def end_isolation(self, ticket: Ticket) -> None:
+        if ticket in self._isolated:
+            del self._isolated[ticket]
+            if self._isolated:
+                next(iter(self._isolated)).advance()
+
+    # For links.
+
+    def joined(self, link: Link) -> None:
+        if earlier := self._links.get(link.id):
+            self.lost(earlier)
+        self._links[link.id] = link
+        log.info("worker %s joined, on %s", link.id, link.status.device)
+        ours = self.facts.fingerprint or next(iter(self._links.values())).card.fingerprint
+        theirs = link.card.fingerprint
+        for field in sorted({*ours, *theirs}):
+            if (expected := ours.get(field)) != (found := theirs.get(field)):
+                log.error("worker %s does not match the others: its %s is %s, not %s", link.id, field, found, expected)
+        self._pair(link)
+        self._survey()
+
+    def heard(self, link: Link, reports: pb.Reports) -> None:
+        attempts = self.attempts
+        if reports.HasField("status"):
+            state, link.status = link.status.state, reports.status
+            if link.status.state != state:
+                self._survey()
+        for signal in reports.signals:
+            ticket = attempts.get(signal.attempt)
+            if ticket and ticket.attempt and link.id in ticket.attempt.links:
+                if signal.receiver:
+                    ticket.attempt.relay(link, signal)
+                else:
+                    ticket.on_signal(link, signal)
+        for tokens in reports.tokens:
+            if ticket := attempts.get(tokens.attempt):
+                ticket.on_tokens(tokens)
+
+    def lost(self, link: Link) -> None:
+        if self._links.get(link.id) is not link:
+            return
+        del self._links[link.id]
+        for other in self._links.values():
+            other.report_lost(link)
+        self._survey()
+        for ticket in list(self.attempts.values()):
+            if ticket.attempt and link.id in ticket.attempt.links:
+                ticket.on_lost(link)
+
+    def tick(self, now: float) -> None:
+        self._now = now
+        limit = self.settings.recovery_timeout
+        for ticket in [ticket for ticket, since in self.held.items() if now - since > limit]:
+            ticket.fail(UnavailableError(f"No worker came back within {limit:g} s. See /cluster and the server's log."))
+
+    async def _stream(self, address: str) -> None:
+        try:
+            await links.attach(address, self, self.settings.freeze_timeout)
+        except Exception:
+            log.exception("the stream to %s failed", address)
+        await asyncio.sleep(5 * _POLL_SECONDS)
+
+    def _pair(self, link: Link) -> None:
+        fingerprint, model = link.card.fingerprint, link.card.model
+        group = [other for other in self._links.values() if other.card.fingerprint == fingerprint]
+        if self.facts.HasField("model"):
+            if fingerprint != self.facts.fingerprint:
+                return
+        else:
+            encodes = self._may_encode and (model.encoder_decoder or model.HasField("image_marker"))
+            if not placement.routes(group, placement.with_role(group, "e") if encodes else [None]):
+                return
+        cards = [member.card for member in group]
+        self.facts = pb.Card(
+            fingerprint=fingerprint,
+            model=model,
+            page_tokens=link.card.page_tokens,
+            kv_tokens=min((card.kv_tokens for card in cards if card.kv_tokens), default=self.facts.kv_tokens),
+            embedding_tokens=min(
+                (card.embedding_tokens for card in cards if card.embedding_tokens), default=self.facts.embedding_tokens
+            ),
+        )
+        for member in group:
+            member.paired = True
+        # Ahead of need, so that no request waits for NIXL's handshake.
+        for encoder, prefill, decode in placement.routes(group, [None, *placement.with_role(group, "e")]):
+            for reader, source in ((prefill, encoder), (decode, prefill)):
+                if source and source is not reader:
+                    reader.introduce(source)
+
+    def _survey(self) -> None:
+        usable = self.usable = [link for link in self._links.values() if link.paired and link.status.state == "ready"]
+        encoders = placement.with_role(usable, "e") if self.facts.model.encoder_decoder else [None]
+        self.text_routes = placement.routes(usable, encoders)
+        for ticket in list(self.held):
+            ticket.advance()

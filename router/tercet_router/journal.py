@@ -1,0 +1,57 @@
+"""What a request has delivered, so that a new attempt goes on from there and nothing is delivered twice."""
+
+from collections import defaultdict
+
+from tercet_proto import inference_pb2 as api
+from tercet_proto import workers_pb2 as pb
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._tokens: defaultdict[int, list[int]] = defaultdict(list)
+        self._finished: set[int] = set()
+        self._repeats: dict[int, int] = {}
+        """For each choice that the attempt has not caught up on, the tokens that it will report again."""
+
+    def record(self, report: pb.Tokens) -> bool:
+        """Cut from the report what was delivered before. Return whether anything is left."""
+        choice = report.choice
+        if self._repeats and choice in self._repeats and not self._trim(report):
+            return False
+        self._tokens[choice] += report.tokens
+        if report.finish_reason:
+            self._finished.add(choice)
+        return True
+
+    def resume(self, job: pb.Job, card: pb.Card) -> None:
+        """Turn a copy of the request's job into that of its next attempt."""
+        self._repeats = {}
+        if not self._tokens:
+            return
+        job.prompt.ClearField("logprobs")
+        if self._fits_in_prompt(job, card):
+            job.prompt.tokens.extend(self._tokens[0])
+            job.resumed = len(self._tokens[0])
+            return
+        for choice in range(1 if job.HasField("beams") else job.n):
+            job.forced.append(api.TokenIds(ids=self._tokens[choice]))
+            self._repeats[choice] = len(self._tokens[choice])
+
+    def _fits_in_prompt(self, job: pb.Job, card: pb.Card) -> bool:
+        """A score needs every token's log-probability, and moving the prompt's end can cost a page."""
+        if job.n > 1 or job.HasField("beams") or job.HasField("score_length_penalty") or card.model.encoder_decoder:
+            return False
+        return not self._finished and len(job.prompt.tokens) + job.max_tokens + 4 * card.page_tokens <= card.kv_tokens
+
+    def _trim(self, report: pb.Tokens) -> bool:
+        choice = report.choice
+        repeated = min(self._repeats[choice], len(report.tokens))
+        self._repeats[choice] -= repeated
+        del report.tokens[:repeated]
+        del report.logprobs[:repeated]
+        if choice in self._finished:
+            for field in ("tokens", "logprobs", "finish_reason", "score"):
+                report.ClearField(field)
+        elif not self._repeats[choice]:
+            del self._repeats[choice]
+        return bool(report.tokens or report.finish_reason or report.last)

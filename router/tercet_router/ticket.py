@@ -1,0 +1,217 @@
+"""One request, from admission to its last token, over as many attempts as that takes.
+
+The logic is a state machine that never waits: the dispatcher calls `advance` and the `on_` methods. The coroutines
+only wait for its results.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TYPE_CHECKING, Self
+
+from tercet_common.errors import InternalError, InvalidRequestError, TercetError, UnavailableError
+from tercet_proto import inference_pb2 as api
+from tercet_proto import workers_pb2 as pb
+from tercet_router import placement
+from tercet_router.attempt import Attempt
+from tercet_router.journal import Journal
+from tercet_router.links import Link
+
+if TYPE_CHECKING:
+    from tercet_router.dispatch import Dispatcher
+
+log = logging.getLogger(__name__)
+
+MOST_CRASHES = 3
+"""Workers that may die under a request with no new token in between."""
+MOST_LOSSES = 16
+"""Attempts that a request may lose in all, to dead workers and failed transfers."""
+MOST_UNREAD = 1024
+"""Steps that a reader may fall behind. Then its request gives up its pages until it has caught up."""
+
+
+class Ticket:
+    def __init__(self, dispatcher: "Dispatcher", request_id: str) -> None:
+        self.request_id = request_id
+        self.prompt_logprobs: Sequence[api.Logprob] = ()
+        self.attempt: Attempt | None = None
+        self.image_bytes = 0
+        self._dispatcher = dispatcher
+        self._arrival = time.time()
+        self._describe: pb.Describe | None = None
+        self._layouts: Sequence[pb.ImageLayout] | None = None
+        self._job: pb.Job | None = None
+        self._journal = Journal()
+        self._unread: list[pb.Tokens] = []
+        self._most_unread = MOST_UNREAD
+        self._crashes = self._losses = 0
+        self._accepted = self._decoding = self._paused = self._over = False
+        self._error: TercetError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finish()
+        self._dispatcher.close(self)
+
+    async def describe(self, describe: pb.Describe) -> Sequence[pb.ImageLayout]:
+        self._dispatcher.admit_images(self, sum(len(image.data) for image in describe.images))
+        self._describe = describe
+        self.advance()
+        await self._until(lambda: self._layouts is not None)
+        return self._layouts or ()
+
+    async def start(self, job: pb.Job) -> None:
+        """Return once a decode worker has accepted the job."""
+        job.prompt.arrival = self._arrival
+        self._job = job
+        self._most_unread = MOST_UNREAD * max(job.n, 1)
+        self.advance()
+        await self._until(lambda: self._accepted)
+
+    async def __aiter__(self) -> AsyncIterator[list[pb.Tokens]]:
+        """All that has queued up, and never a token twice."""
+        while True:
+            await self._until(self._unread.__len__)
+            reports, self._unread = self._unread, []
+            if self._paused:
+                self._paused = False
+                self.advance()
+            yield reports
+            if reports[-1].last:
+                return
+
+    def advance(self) -> None:
+        """Send what can be sent now, or else queue for a change among the workers."""
+        if self._over or self._paused:
+            return
+        dispatcher = self._dispatcher
+        if self._crashes == MOST_CRASHES - 1 and not dispatcher.isolate(self):
+            return
+        if self._describe and not (self.attempt and self.attempt.encoder):
+            self._place_images(self._describe)
+        elif self._job and not (self.attempt and (self.attempt.route or not self.attempt.described)):
+            self._place_job(self._job)
+
+    def on_tokens(self, report: pb.Tokens) -> None:
+        if not self._decoding and self.attempt:
+            self._decoding = self._accepted = True
+            self.attempt.leave_to_decode()
+        if not self._journal.record(report):
+            return
+        if self._crashes:
+            self._crashes = 0
+            self._dispatcher.end_isolation(self)
+        self._unread.append(report)
+        if report.last and self._job:
+            report.cached_tokens = min(report.cached_tokens, len(self._job.prompt.tokens) - 1)
+            self._finish()
+        elif len(self._unread) >= self._most_unread and not report.finish_reason:
+            self._paused = True
+            self._end_attempt()
+            self._dispatcher.retries.labels("slow_reader").inc()
+        self._wake()
+
+    def on_signal(self, sender: Link, signal: pb.Signal) -> None:
+        kind = signal.WhichOneof("kind")
+        if kind == "described" and self.attempt:
+            self.attempt.described = True
+            if self._layouts is None:
+                self._layouts = signal.described.images
+            self.advance()
+        elif kind == "accepted":
+            self._accepted = True
+        elif kind == "prompt_scores":
+            self.prompt_logprobs = signal.prompt_scores.logprobs
+        elif kind == "failed":
+            self._on_failed(sender, signal.failed)
+        self._wake()
+
+    def on_lost(self, link: Link) -> None:
+        """A worker that the attempt needs is gone."""
+        if self.attempt and link in self.attempt.reached and link.status.state != "draining":
+            self._crashes += 1
+            self._losses += 1
+        if self._crashes >= MOST_CRASHES:
+            self.fail(InternalError(f"{MOST_CRASHES} workers in a row died while serving this request."))
+        else:
+            self._retry("worker_lost", f"worker {link.id} was lost")
+
+    def fail(self, error: TercetError) -> None:
+        self._error = error
+        self._finish()
+        self._wake()
+
+    def _on_failed(self, sender: Link, failed: pb.Failed) -> None:
+        if failed.cause == pb.Failed.PREEMPTED:
+            self._retry("preempted", failed.message)
+        elif failed.cause == pb.Failed.LOST:
+            self._losses += 1
+            sender.introduced.clear()  # another router may have told it to forget a peer
+            self._retry("transfer_failed", failed.message)
+        else:
+            kind = InvalidRequestError if failed.cause == pb.Failed.INVALID else InternalError
+            self.fail(kind(failed.message, failed.field))
+
+    def _retry(self, cause: str, reason: str) -> None:
+        if self._losses >= MOST_LOSSES:
+            self.fail(UnavailableError(f"The request was tried {MOST_LOSSES} times. The last time, {reason}."))
+            return
+        log.log(logging.DEBUG if cause == "preempted" else logging.INFO, "retrying %r: %s", self.request_id, reason)
+        self._dispatcher.retries.labels(cause).inc()
+        self._end_attempt()
+        self.advance()
+
+    def _place_images(self, describe: pb.Describe) -> None:
+        if encoder := placement.choose_encoder(self._dispatcher.usable, describe):
+            self._open_attempt().describe(encoder, describe)
+        else:
+            self._dispatcher.hold(self)
+
+    def _place_job(self, original: pb.Job) -> None:
+        dispatcher = self._dispatcher
+        encoder = self.attempt.encoder if self.attempt else None
+        options = placement.routes(dispatcher.usable, [encoder]) if encoder else dispatcher.text_routes
+        if options:
+            job = pb.Job()
+            job.CopyFrom(original)
+            self._journal.resume(job, dispatcher.facts)
+            route, tokens = placement.choose_route(options, job.prompt, dispatcher.settings.prefix_cache)
+            (self.attempt or self._open_attempt()).start(route, job, tokens)
+        elif encoder:  # its partners have gone since it was chosen
+            self._end_attempt()
+            self.advance()
+        else:
+            dispatcher.hold(self)
+
+    def _open_attempt(self) -> Attempt:
+        self.attempt = Attempt()
+        self._dispatcher.attempts[self.attempt.id] = self
+        self._dispatcher.held.pop(self, None)
+        return self.attempt
+
+    def _end_attempt(self) -> None:
+        if self.attempt:
+            del self._dispatcher.attempts[self.attempt.id]
+            self.attempt.end()
+            self.attempt, self._decoding = None, False
+
+    def _finish(self) -> None:
+        self._over = True
+        self._end_attempt()
+        self._dispatcher.held.pop(self, None)
+        self._dispatcher.end_isolation(self)
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def _until(self, reached: Callable[[], object]) -> None:
+        while not reached():
+            if self._error:
+                raise self._error
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
