@@ -1,0 +1,63 @@
+# Each target sets up what it needs in .venv. To use a ready interpreter and install nothing: make test PYTHON=python3
+# ARGS is passed on: make test ARGS="-k beams", make bench ARGS="--peer PYTHON single beam4".
+
+MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
+WORKERS ?= e,p,d
+PACKAGES := . proto common core services/encoder services/prefill services/decode router gateway
+
+ifneq ($(origin PYTHON), command line)
+PYTHON := .venv/bin/python
+INSTALLED := .venv/installed
+TOOLS := $(if $(shell command -v micromamba),.venv/tools/bin/grpcurl)
+else
+export PYTHONPATH := $(subst $() ,:,$(strip $(abspath $(PACKAGES)) $(PYTHONPATH)))
+endif
+export PATH := $(PATH):$(CURDIR)/.venv/tools/bin
+
+PROTOC = $(PYTHON) -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
+	proto/tercet_proto/*.proto
+
+.PHONY: run test test-gpu test-clients chaos bench lint proto
+
+run: $(INSTALLED)
+	$(PYTHON) -m tercet serve $(MODEL) --workers $(WORKERS) $(ARGS)
+
+test: $(INSTALLED) $(TOOLS)
+	$(PYTHON) -m pytest $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA GPU.')"
+	$(PYTHON) -m pytest tests/core tests/gpu
+	$(PYTHON) -m bench --scale gpu --runs 1 $(ARGS)
+
+test-clients: $(INSTALLED)
+	$(PYTHON) -m pytest -m clients $(ARGS)
+
+chaos: $(INSTALLED)
+	$(PYTHON) -m pytest -m chaos $(ARGS)
+
+bench: $(INSTALLED)
+	$(PYTHON) -m bench $(ARGS)
+
+lint: $(INSTALLED)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as main; main()"
+	rm -rf build/stubs && mkdir -p build/stubs && $(call PROTOC,build/stubs)
+	cd build/stubs && for stub in tercet_proto/*; do \
+		cmp $$stub ../../proto/$$stub || { echo "Run: make proto"; exit 1; }; done
+
+proto: $(INSTALLED)
+	$(call PROTOC,proto)
+
+.venv/bin/python:
+	python3 -m venv .venv
+
+.venv/installed: requirements.txt pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --requirement requirements.txt
+	.venv/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+.venv/tools/bin/grpcurl: | .venv/bin/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/tools --channel conda-forge grpcurl

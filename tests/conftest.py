@@ -1,0 +1,61 @@
+"""The `cluster` and `engine` fixtures. tests/support/served.py shows how to ask for them."""
+
+import contextlib
+
+import pytest
+
+from tests.support.served import start_cluster
+
+pytest.register_assert_rewrite("tests.support.oracle")
+
+
+def _wanted(item):
+    """The shared server that a test runs on, or an empty string."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return "".join(f"{kind} {params[kind]!r}" for kind in ("cluster", "engine") if kind in params)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server come last, and in a row, so that each server starts once."""
+    items.sort(key=_wanted)
+
+
+class _Shared:
+    """Keeps a server until a test wants another."""
+
+    def __init__(self):
+        self.stack, self.name, self.served = contextlib.ExitStack(), None, None
+
+    def lend(self, request, start):
+        if self.name != _wanted(request.node):
+            self.close()
+            self.served, self.name = self.stack.enter_context(start(request.param)), _wanted(request.node)
+        yield self.served
+        try:
+            self.served.assert_clean()
+        except Exception:
+            self.close()
+            raise
+
+    def close(self):
+        self.name = None
+        self.stack.close()
+
+
+@pytest.fixture(scope="session")
+def _shared():
+    with contextlib.closing(_Shared()) as shared:
+        yield shared
+
+
+@pytest.fixture
+def cluster(request, _shared):
+    yield from _shared.lend(request, start_cluster)
+
+
+@pytest.fixture
+def engine(request, _shared):
+    from tests.support.engine import start_engine  # imports torch
+
+    yield from _shared.lend(request, start_engine)

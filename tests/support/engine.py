@@ -1,0 +1,97 @@
+"""Real workers and a real router on threads of this process, with NIXL between the workers, but no Ray or gateway.
+
+It starts in a second or two, and a test can patch the code that the workers run.
+"""
+
+import asyncio
+import contextlib
+import re
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from secrets import token_hex
+
+import torch
+
+from tercet.compose import build_worker, check_model
+from tercet_common.port import Port
+from tercet_router import server
+from tercet_router.dispatch import Dispatcher
+from tests.support.served import Served
+
+_MEMORY_BYTES = 4 << 30
+_NEVER_FROZEN = 1e6  # a port kills the process of a frozen worker, which here is the one that runs the tests
+
+
+@contextlib.contextmanager
+def start_engine(setup):
+    """On the GPU, if there is one."""
+    settings = setup.settings()
+    folder, gpu = Path(settings.model), 0 if torch.cuda.is_available() else None
+    spec = settings.workers or "epd"
+    if not check_model(settings, folder):
+        spec = spec.replace("e", "")
+    role_sets = [roles for count, roles in re.findall(r"(\d*)([epd]+)", spec) for _ in range(int(count or 1))]
+    with contextlib.ExitStack() as stack:
+        workers = [build_worker(settings, folder, f"{r}-{token_hex(3)}", r, gpu, _MEMORY_BYTES) for r in role_sets]
+        ports = [Port(worker.card, "127.0.0.1", _NEVER_FROZEN) for worker in workers]
+        for worker, port in zip(workers, ports, strict=True):
+            stack.enter_context(_running(worker, port))
+        served = Served(setup, stack.enter_context(_router(settings, [port.address for port in ports])))
+        stack.enter_context(served.channel)
+        deadline = time.monotonic() + 30
+        while len(served.workers()) < len(workers):
+            assert time.monotonic() < deadline, "A worker never reached the router."
+            time.sleep(0.02)
+        yield served
+
+
+@contextlib.contextmanager
+def _running(worker, port):
+    def run():
+        with contextlib.closing(port):  # so that the requests of a worker that has crashed fail instead of waiting
+            worker.run(port)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        if thread.is_alive():
+            worker.drain()
+        thread.join(30)
+
+
+@contextlib.contextmanager
+def _router(settings, addresses):
+    """Gives the gRPC address."""
+    stop, started = asyncio.Event(), Future()
+
+    async def members():
+        return addresses
+
+    async def serve():
+        loop, dispatcher = asyncio.get_running_loop(), Dispatcher(settings, members)
+        links = asyncio.create_task(dispatcher.run())
+        try:
+            async with asyncio.timeout(30):
+                while not dispatcher.ready:
+                    await asyncio.sleep(0.02)
+            folder = Path(settings.model)
+            await server.serve(settings, folder, dispatcher, lambda port: started.set_result((loop, port)), stop)
+        except BaseException as error:
+            if not started.done():
+                started.set_exception(error)
+            raise
+        finally:
+            links.cancel()
+
+    with ThreadPoolExecutor(1) as thread:
+        serving = thread.submit(asyncio.run, serve())
+        loop, port = started.result()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            serving.result()
