@@ -1,0 +1,171 @@
+"""One step's tokens, and the one map from groups and chunks to rows. No tensors."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+
+class Token(IntEnum):
+    """The columns of `Layout.tokens`."""
+
+    ID = 0
+    PENDING = 1  # 1 if the id is still on the device, in row SOURCE of the last selection
+    SOURCE = 2
+    SLOT = 3  # where its key and value go
+    INDEX = 4  # its place in its sequence
+    REACH = 5  # the last place it may attend to
+    PARTS = 6  # how many partial results its attention has, and
+    FIRST_PART = 7  # where they lie; both are the attention kernel's to fill
+    POSITION = 8  # and the next two: its rotary position on each axis
+    COLUMNS = 12
+
+
+class Span(IntEnum):
+    """The columns of `Layout.spans`. A span is some neighbouring tokens and a run of keys that all of them read."""
+
+    QUERY = 0
+    QUERIES = 1
+    TABLE = 2  # where the keys' slots start in `Layout.table`
+    KEYS = 3
+    FIRST = 4  # the first key's place in its sequence
+    FORK = 5  # if not 0, the slots start FORK * parent further on, and the token's own key is in its own slot
+    PART = 6  # 1 for a row's tail, which is merged with its prompt
+    COLUMNS = 8
+
+
+AXES = 3
+
+
+@dataclass(slots=True)
+class Layout:
+    tokens: np.ndarray
+    spans: np.ndarray
+    table: np.ndarray
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The last `len(tokens)` tokens of a prompt so far."""
+
+    tokens: np.ndarray
+    positions: np.ndarray  # [axes, tokens]
+    reach: np.ndarray
+    slots: np.ndarray  # of the whole prompt so far
+    embedded: np.ndarray  # the tokens that stand for an embedding, and
+    embedding_slots: np.ndarray  # where each embedding lies
+    outputs: int  # how many of the last hidden rows are wanted
+
+
+def ranks(counts: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+class Batch:
+    """Groups are added first, then chunks. The forward pass returns the groups' rows, then the chunks' outputs."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.size = 0
+        self._outputs = 0
+        self._groups: list[tuple[int, ...]] = []
+        self._known: list[int] = []
+        self._tables: list[np.ndarray] = []
+        self._chunks: list[Chunk] = []
+
+    def add_group(self, prompt: np.ndarray, tails: np.ndarray, position: int, ids: list[int] | int, forks: bool) -> int:
+        """Add a token to each row of a group, and return the first row.
+
+        `prompt` and `tails` ([rows, length], the new token last) are slots. `ids` are the tokens, or else the group's
+        first row in a selection that the host has not seen. If that selection `forks`, a row's older slots are those
+        listed for its parent.
+        """
+        rows, length = tails.shape
+        if isinstance(ids, int):
+            self._known += [0] * rows
+            self._groups.append((rows, len(prompt), length, position, 1, ids, forks))
+        else:
+            self._known += ids
+            self._groups.append((rows, len(prompt), length, position, 0, 0, 0))
+        self._tables += (prompt, tails.ravel())
+        self.rows = self.size = self._outputs = self.rows + rows
+        return self.rows - rows
+
+    def add_chunk(self, chunk: Chunk) -> int:
+        """Return the first of the chunk's output rows."""
+        self._chunks.append(chunk)
+        self.size += len(chunk.tokens)
+        self._outputs += chunk.outputs
+        return self._outputs - chunk.outputs
+
+    def outputs(self) -> np.ndarray:
+        """The tokens whose hidden rows are wanted."""
+        ends = self.rows + np.cumsum([len(chunk.tokens) for chunk in self._chunks], dtype=np.int64)
+        wanted = [np.arange(end - chunk.outputs, end) for end, chunk in zip(ends, self._chunks, strict=True)]
+        return np.concatenate([np.arange(self.rows), *wanted])
+
+    def embeddings(self) -> np.ndarray | None:
+        """[2, n]: the tokens that stand for an embedding, and the embeddings' slots."""
+        found, start = [], self.rows
+        for chunk in self._chunks:
+            if len(chunk.embedded):
+                found.append(np.stack([chunk.embedded + start, chunk.embedding_slots]))
+            start += len(chunk.tokens)
+        return np.concatenate(found, axis=1, dtype=np.int64) if found else None
+
+    def layout(self) -> Layout:
+        tokens = np.zeros((self.size, Token.COLUMNS), np.int32)
+        table = np.concatenate(self._tables + [chunk.slots for chunk in self._chunks], dtype=np.int32)
+        spans = self._lay_out_groups(tokens[: self.rows], table) if self._groups else []
+        start, offset = self.rows, len(table) - sum(len(chunk.slots) for chunk in self._chunks)
+        for chunk in self._chunks:
+            count, keys = len(chunk.tokens), len(chunk.slots)
+            own = tokens[start : start + count]
+            own[:, Token.ID] = chunk.tokens
+            own[:, Token.SLOT] = chunk.slots[-count:]
+            own[:, Token.INDEX] = np.arange(keys - count, keys)
+            own[:, Token.REACH] = chunk.reach
+            own[:, Token.POSITION : Token.POSITION + AXES] = chunk.positions.T
+            spans.append(_spans(np.array([start]), count, offset, keys))
+            start, offset = start + count, offset + keys
+        return Layout(tokens, np.concatenate(spans), table)
+
+    def _lay_out_groups(self, tokens: np.ndarray, table: np.ndarray) -> list[np.ndarray]:
+        groups = np.array(self._groups)
+        rows, prompt, length = groups.T[:3]
+        sizes = prompt + rows * length
+        offsets = np.cumsum(sizes) - sizes
+        # A lone row's tail follows its prompt in the table, so one span covers both.
+        shared = _spans(np.cumsum(rows) - rows, rows, offsets, np.where(rows == 1, sizes, prompt))
+
+        rank, offsets = ranks(rows), np.repeat(offsets, rows)
+        rows, prompt, length, position, pending, source, forks = np.repeat(groups, rows, axis=0).T
+        own = offsets + prompt + rank * length
+        tokens[:, Token.ID] = self._known
+        tokens[:, Token.PENDING] = pending
+        tokens[:, Token.SOURCE] = (source + rank) * pending
+        tokens[:, Token.SLOT] = table[own + length - 1]
+        tokens[:, Token.INDEX] = tokens[:, Token.REACH] = prompt + length - 1
+        tokens[:, Token.POSITION : Token.POSITION + AXES] = position[:, None]
+        starts = np.where(forks, offsets + prompt, own)
+        tails = _spans(np.arange(len(tokens)), 1, starts, length, prompt, forks * length, 1)
+        return [shared, tails[rows > 1]]
+
+
+def _spans(queries: np.ndarray, *columns: np.ndarray | int) -> np.ndarray:
+    spans = np.zeros((len(queries), Span.COLUMNS), np.int32)
+    for column, values in enumerate((queries, *columns)):
+        spans[:, column] = values
+    return spans
+
+
+def cut_queries(spans: np.ndarray, tokens: np.ndarray, most: int) -> np.ndarray:
+    """Spans of at most `most` queries, each without the keys that none of its queries reaches."""
+    counts = -(-spans[:, Span.QUERIES] // most)
+    tiles, skipped = np.repeat(spans, counts, axis=0), ranks(counts) * most
+    tiles[:, Span.QUERY] += skipped
+    tiles[:, Span.QUERIES] = np.minimum(tiles[:, Span.QUERIES] - skipped, most)
+    reach = tokens[tiles[:, Span.QUERY] + tiles[:, Span.QUERIES] - 1, Token.REACH]
+    tiles[:, Span.KEYS] = np.minimum(tiles[:, Span.KEYS], reach + 1 - tiles[:, Span.FIRST])
+    return tiles

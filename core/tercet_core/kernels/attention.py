@@ -1,0 +1,123 @@
+"""Paged group attention, in torch.
+
+A group's rows read its prompt together and their tails apart, and the two results are merged by log-sum-exp. A prompt
+chunk, or a lone row, is the first half of that. `attention_triton` is the same operation for a GPU.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tercet_core.batch import Layout, Span, Token, cut_queries
+from tercet_core.pages import PAGE
+
+_QUERIES = 128
+_HIDDEN = -1e30  # finite, so that a part with nothing to see weighs nothing rather than NaN
+
+
+class Heads(NamedTuple):
+    queries: int
+    kv: int
+    size: int
+
+
+class Reach(NamedTuple):
+    """How a layer weighs its keys."""
+
+    scale: float
+    window: int | None = None  # a token sees this many places back, its own included
+    bias: Tensor | None = None  # [query heads, distances] in float32; longer distances take the last
+
+
+class Attention(Protocol):
+    """One step's plan, which serves every layer."""
+
+    def __call__(self, rotated: Tensor, cache: Tensor, reach: Reach) -> Tensor:
+        """Take [tokens, Q and K heads, size] and one layer's cache. Return [tokens, Q heads * size]."""
+
+
+@dataclass(slots=True)
+class _Bucket:
+    """Spans with the same number of queries and similar numbers of keys, padded to the longest."""
+
+    cells: Tensor  # [spans * KV heads * keys]
+    queries: Tensor  # [spans * KV heads * queries * group]
+    results: Tensor  # the same, in the order in which the kernel lays out its output
+    visible: np.ndarray  # [spans, queries, keys]
+    distance: np.ndarray
+    masks: dict[tuple[int | None, int], Tensor | None] = field(default_factory=dict)
+
+
+class TorchAttention:
+    def __init__(self, layout: Layout, parents: Tensor, heads: Heads, cache: Tensor) -> None:
+        self._heads = heads
+        spans = cut_queries(layout.spans, layout.tokens, _QUERIES)
+        spans[:, Span.TABLE] += spans[:, Span.FORK] * parents.numpy()[spans[:, Span.QUERY]]
+        self._merges = bool(spans[:, Span.PART].any())
+        self._rows = len(layout.tokens) * heads.queries
+        self._out = cache.new_zeros((1 + self._merges) * self._rows, heads.size)
+        self._lse = torch.full((len(self._out),), _HIDDEN)
+        # Padding costs at most half as much again; a span of many queries is worth a call of its own.
+        lengths = np.log(np.maximum(spans[:, Span.KEYS], 64)) // np.log(1.5)
+        kinds = spans[:, Span.QUERIES] + 1024 * np.where(spans[:, Span.QUERIES] > 32, spans[:, Span.KEYS], lengths)
+        self._buckets = [self._bucket(spans[kinds == kind], layout, cache) for kind in np.unique(kinds)]
+
+    def _bucket(self, spans: np.ndarray, layout: Layout, cache: Tensor) -> _Bucket:
+        heads, group = self._heads, self._heads.queries // self._heads.kv
+        query, count, table, keys, first, fork, part = spans.T[:7, :, None].astype(np.int64)
+        query, key = query + np.arange(count[0, 0]), np.arange(keys.max())
+        tokens = layout.tokens[query]
+        index = (first + key).astype(np.int32)
+        slots = layout.table[table + np.minimum(key, keys - 1)]
+        slots = np.where((fork > 0) & (key >= keys - 1), tokens[:, :1, Token.SLOT], slots).astype(np.int64)
+        page_stride, head_stride = (stride // cache.stride(2) for stride in cache.stride()[:2])
+        cells = (slots // PAGE * page_stride + slots % PAGE)[:, None] + np.arange(heads.kv)[:, None] * head_stride
+        head = np.arange(heads.queries).reshape(heads.kv, 1, group)
+        results = (part * self._rows + query * heads.queries)[:, None, :, None] + head
+        return _Bucket(
+            cells=torch.from_numpy(cells.ravel()),
+            queries=torch.from_numpy((query[:, None, :, None] * (heads.queries + heads.kv) + head).ravel()),
+            results=torch.from_numpy(results.transpose(0, 2, 3, 1).ravel()),
+            visible=(key < keys)[:, None] & (index[:, None] <= tokens[..., Token.REACH, None]),
+            distance=tokens[..., Token.INDEX, None] - index[:, None],
+        )
+
+    def _mask(self, bucket: _Bucket, reach: Reach) -> Tensor | None:
+        visible = bucket.visible & (bucket.distance < reach.window) if reach.window else bucket.visible
+        if reach.bias is None and visible.all():
+            return None
+        spans, queries, keys = visible.shape
+        group = self._heads.queries // self._heads.kv
+        bias = torch.zeros(())
+        if reach.bias is not None:
+            bias = reach.bias[:, torch.from_numpy(bucket.distance).clamp(0, reach.bias.shape[1] - 1)]
+            bias = bias.view(self._heads.kv, group, spans, queries, keys).permute(2, 0, 3, 1, 4)
+        mask = torch.where(torch.from_numpy(visible)[:, None, :, None], bias, _HIDDEN).to(self._out.dtype)
+        return mask.expand(-1, -1, -1, group, -1).reshape(spans, -1, queries * group, keys)
+
+    def __call__(self, rotated: Tensor, cache: Tensor, reach: Reach) -> Tensor:
+        heads, size = self._heads, self._heads.size
+        last_cell = sum((cache.shape[axis] - 1) * cache.stride(axis) for axis in range(3)) // cache.stride(2)
+        cells = cache.as_strided((last_cell + 1, 2 * size), (cache.stride(2), 1))
+        rotated, kind = rotated.view(-1, size), (reach.window, id(reach.bias))
+        for bucket in self._buckets:
+            if kind not in bucket.masks:
+                bucket.masks[kind] = self._mask(bucket, reach)
+            spans = len(bucket.visible)
+            keys, values = cells.index_select(0, bucket.cells).view(spans, heads.kv, -1, 2, size).unbind(3)
+            queries = rotated.index_select(0, bucket.queries).view(spans, heads.kv, -1, size)
+            # The public function has this kernel behind it, but drops the log-sum-exp.
+            out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+                queries, keys, values, attn_mask=bucket.masks[kind], scale=reach.scale
+            )
+            self._out.index_copy_(0, bucket.results, out.transpose(1, 2).reshape(-1, size))
+            if self._merges:
+                self._lse.index_copy_(0, bucket.results, lse.transpose(1, 2).reshape(-1))
+        out = self._out
+        if self._merges:
+            share = (self._lse[self._rows :] - self._lse[: self._rows]).sigmoid_()
+            out = torch.lerp(out[: self._rows], out[self._rows :], share[:, None].to(out.dtype))
+        return out.view(-1, heads.queries * size)

@@ -1,0 +1,113 @@
+"""The language model: a stack of pre-norm layers over paged attention."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tercet_core.kernels.attention import Attention, Heads, Reach
+from tercet_core.kernels.linear import Norm
+from tercet_core.kernels.rotary import HeadNorm, Store, Turn, rotate
+from tercet_core.models.blocks import GatedMLP, Linear, Rotary
+from tercet_core.models.weights import Weights
+from tercet_core.pages import PAGE
+
+
+@dataclass(slots=True)
+class Step:
+    """A batch, on the device."""
+
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [axes, tokens]
+    slots: Tensor  # [tokens]
+    attention: Attention
+    caches: list[Tensor]  # one a layer
+    beat: Callable[[], None]
+    wanted: Tensor | None = None  # the tokens whose hidden rows are returned; default: all
+    embedded: Tensor | None = None  # [n]: the tokens that stand for an embedding
+    embeddings: Tensor | None = None  # [n, planes, hidden]: plane 0 is the input, plane i is added after i layers
+
+
+def heads_of(config: Any) -> Heads:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return Heads(config.num_attention_heads, config.num_key_value_heads, size)
+
+
+class Layer:
+    def __init__(self, config: Any, weights: Weights, head_norms: bool) -> None:
+        self._heads = heads = heads_of(config)
+        hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
+        attention, mlp = weights.under("self_attn"), weights.under("mlp")
+        bias, mlp_bias = getattr(config, "attention_bias", False), getattr(config, "mlp_bias", False)
+        q, kv = heads.queries * heads.size, heads.kv * heads.size
+
+        self._before_attention = Norm(weights.take("input_layernorm.weight", hidden), eps)
+        self._qkv = Linear.load(attention, hidden, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias)
+        self._head_norm = None
+        if head_norms:
+            of_queries = attention.take("q_norm.weight", heads.size).expand(heads.queries, -1)
+            of_keys = attention.take("k_norm.weight", heads.size).expand(heads.kv, -1)
+            self._head_norm = HeadNorm(torch.cat([of_queries, of_keys]), eps)
+        self._reach = Reach(heads.size**-0.5)
+        self._out = Linear.load(attention, q, {"o_proj": hidden}, bias)
+        self._before_mlp = Norm(weights.take("post_attention_layernorm.weight", hidden), eps)
+        self._mlp = GatedMLP(
+            Linear.load(mlp, hidden, {"gate_proj": inner, "up_proj": inner}, mlp_bias),
+            Linear.load(mlp, inner, {"down_proj": hidden}, mlp_bias),
+            config.hidden_act,
+        )
+
+    def attend(self, x: Tensor, step: Step, turn: Turn, cache: Tensor) -> Tensor:
+        qkv = self._qkv(x, self._before_attention).view(len(x), -1, self._heads.size)
+        rotated = rotate(qkv, self._heads.kv, turn, self._head_norm, Store(cache, step.slots))
+        return step.attention(rotated, cache, self._reach)
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = self._out.add_to(x, attended)
+        return self._mlp.down.add_to(x, self._mlp.inner(x, self._before_mlp))
+
+
+class Decoder:
+    def __init__(
+        self, config: Any, weights: Weights, body: str, tied: bool, head_norms: bool = False, axes: Tensor | None = None
+    ) -> None:
+        """`body` is the prefix of all weights but the head's."""
+        self.heads = heads_of(config)
+        self.hidden: int = config.hidden_size
+        self.width: int = config.vocab_size
+        """Of the logits, which may be more than the tokenizer has ids."""
+        own = weights.under(body)
+        self._table = own.take("embed_tokens.weight", self.width, self.hidden)
+        self._rotary = Rotary(config, self.heads.size, weights.device, axes)
+        self._layers = [Layer(config, own.under(f"layers.{i}"), head_norms) for i in range(config.num_hidden_layers)]
+        self._norm = Norm(own.take("norm.weight", self.hidden), config.rms_norm_eps)
+        shared = tied and not weights.has("lm_head.weight")
+        self._head = Linear(self._table if shared else weights.take("lm_head.weight", self.width, self.hidden))
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        """A page is contiguous across layers, and so is each KV head's share of it."""
+        return (self.heads.kv, len(self._layers), PAGE, 2, self.heads.size)
+
+    def forward(self, step: Step) -> Tensor:
+        x = F.embedding(step.ids, self._table)
+        planes = [] if step.embeddings is None else list(step.embeddings.unbind(1))
+        if planes:
+            x[step.embedded] = planes.pop(0)
+        turn, wanted = self._rotary(step.positions), step.wanted
+        for layer, cache in zip(self._layers, step.caches, strict=True):
+            step.beat()
+            attended = layer.attend(x, step, turn, cache)
+            if layer is self._layers[-1] and wanted is not None and not planes:
+                # The other tokens have left their keys and values, and nothing more is needed of them.
+                return layer.finish(x[wanted], attended[wanted]) if len(wanted) else x[:0]
+            x = layer.finish(x, attended)
+            if planes:
+                x[step.embedded] += planes.pop(0)
+        return x if wanted is None else x[wanted]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden, self._norm)

@@ -1,0 +1,123 @@
+"""What a model family provides, and finding the family of a checkpoint."""
+
+import importlib
+import json
+import pkgutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Image
+from transformers import AutoConfig
+
+from tercet_common.errors import InvalidRequestError, StartError
+from tercet_core.models import families
+from tercet_core.models.blocks import check_rope
+from tercet_core.models.decoder import Decoder
+from tercet_core.models.vision import Picture, Tower
+from tercet_core.models.weights import Weights
+from tercet_proto import workers_pb2 as pb
+
+_FAMILIES: dict[str, type["Family"]] = {}
+
+
+class Family:
+    """A subclass in `families/` is found by itself."""
+
+    architectures: ClassVar[tuple[str, ...]] = ()
+    renames: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """From the weight names of older checkpoints to today's."""
+
+    def __init_subclass__(cls) -> None:
+        _FAMILIES.update(dict.fromkeys(cls.architectures, cls))
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.text = config.get_text_config()
+        check_rope(self.text)
+
+    @property
+    def context(self) -> int:
+        rope = self.text.rope_parameters
+        # YaRN is often switched on by adding a factor to a config whose stated length is still the original one.
+        stretched = (
+            rope["original_max_position_embeddings"] * (rope["factor"] or 1) if rope["rope_type"] == "yarn" else 0
+        )
+        return max(self.text.max_position_embeddings, int(stretched))
+
+    def decoder(self, weights: Weights) -> Decoder:
+        raise NotImplementedError
+
+    def positions(self, length: int, images: Sequence[pb.ImageLayout]) -> np.ndarray:
+        """[axes, length]: the rotary positions of a prompt."""
+        return np.arange(length, dtype=np.int32)[None]
+
+    def reach(self, tokens: np.ndarray) -> np.ndarray:
+        """The last place that each token of a prompt attends to. A chunk never ends short of its last token's."""
+        return np.arange(len(tokens), dtype=np.int32)
+
+
+class VisionFamily(Family):
+    tower_weights: ClassVar[str]
+    """A regular expression for the names of the weights that the encoder holds."""
+    planes = 1
+
+    @property
+    def marker(self) -> int:
+        """The token that a chat template writes for an image."""
+        return self.config.image_token_id
+
+    @property
+    def placeholder(self) -> int:
+        """The token that stands for an embedding."""
+        return self.config.image_token_id
+
+    def tower(self, weights: Weights, processor: Any) -> Tower:
+        raise NotImplementedError
+
+    def prepare(self, processor: Any, image: Image, low_detail: bool, options: Mapping[str, Any]) -> Picture:
+        """Runs in a helper process. `options` come from the request, unchecked."""
+        raise NotImplementedError
+
+
+def check_options(options: Mapping[str, Any], allowed: Mapping[str, range | type[bool]]) -> dict[str, Any]:
+    """Refuse image options that are unknown or out of range. `{"size": {"a": 1}}` comes back as `{"size.a": 1}`."""
+    flat: dict[str, Any] = {}
+    for name, value in options.items():
+        flat |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
+    flat = {name: value for name, value in flat.items() if value is not None}
+    for name, value in flat.items():
+        kind = allowed.get(name)
+        if kind is None:
+            problem = f"is not known; this model takes {', '.join(allowed)}"
+        elif isinstance(kind, range) and not (type(value) is int and value in kind):
+            problem = f"must be a whole number from {kind[0]} to {kind[-1]}"
+        elif kind is bool and not isinstance(value, bool):
+            problem = "must be true or false"
+        else:
+            continue
+        raise InvalidRequestError(f"The image option {name!r} {problem}.", "mm_processor_kwargs")
+    return flat
+
+
+def family_of(folder: Path) -> Family:
+    for module in pkgutil.iter_modules(families.__path__):
+        importlib.import_module(f"{families.__name__}.{module.name}")
+    try:
+        stated = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartError(f"{folder} has no readable config.json ({error}). Name a Hugging Face model folder.") from None
+    architecture = (stated.get("architectures") or [stated.get("model_type")])[0]
+    if architecture not in _FAMILIES:
+        raise StartError(
+            f"The architecture {architecture} is not supported. Use one of: {', '.join(sorted(_FAMILIES))}."
+        )
+    if quantisation := stated.get("quantization_config"):
+        method = quantisation.get("quant_method", "unnamed")
+        raise StartError(f"The checkpoint's quantisation ({method}) is not supported. Use the unquantised checkpoint.")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers' checks raise many kinds
+        raise StartError(f"{folder / 'config.json'} is not valid: {error}") from None
+    return _FAMILIES[architecture](config)

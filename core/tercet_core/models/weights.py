@@ -1,0 +1,91 @@
+"""A checkpoint's tensors by name. Every one must be taken: a missing or left-over weight is an error."""
+
+import copy
+import hashlib
+import json
+import math
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tercet_common.errors import StartError
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    for name in names:
+        if not (folder / name).exists():
+            raise StartError(f"{folder} has no {name}. Tercet loads safetensors; --load-format dummy needs no weights.")
+    return [folder / name for name in sorted(names)]
+
+
+class Weights:
+    def __init__(
+        self, files: Sequence[Path], renames: Sequence[tuple[str, str]], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """With no files the weights are random, and the same in every worker. `renames` are regular expressions."""
+        self.dtype = dtype
+        self.device = device
+        self._dummy = not files
+        self._prefix = ""
+        self._taken: dict[str, int] = {}  # with their bytes
+        self._stored: dict[str, tuple[safe_open, str]] = {}
+        for path in files:
+            try:
+                file = safe_open(path, "pt")
+            except SafetensorError as error:
+                raise StartError(f"{path} is damaged ({error}). Download it again.") from None
+            for stored in file.keys():  # noqa: SIM118 (not a dict)
+                name = stored
+                for old, new in renames:
+                    name = re.sub(old, new, name)
+                self._stored[name] = (file, stored)
+
+    def under(self, prefix: str) -> "Weights":
+        part = copy.copy(self)
+        part._prefix = f"{self._prefix}{prefix}."
+        return part
+
+    def has(self, name: str) -> bool:
+        return self._prefix + name in self._stored
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        name = self._prefix + name
+        self._taken[name] = math.prod(shape) * self.dtype.itemsize
+        if self._dummy:
+            generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+            tensor = torch.empty(shape, dtype=self.dtype, device=self.device).normal_(0, 0.02, generator=generator)
+            return tensor + 1 if len(shape) == 1 and name.endswith("weight") else tensor
+        if name not in self._stored:
+            raise StartError(f"The checkpoint lacks the weight {name}, which its config calls for.")
+        file, stored = self._stored[name]
+        tensor = file.get_tensor(stored)
+        if tensor.shape != shape:
+            raise StartError(f"The weight {stored} has shape {tuple(tensor.shape)}, but the config calls for {shape}.")
+        return tensor.to(self.device).to(self.dtype)
+
+    def bytes_taken(self) -> int:
+        return sum(self._taken.values())
+
+    def check_all_taken(self, names: str) -> None:
+        """Of those that match the regular expression."""
+        if left := sorted(name for name in self._stored.keys() - self._taken.keys() if re.match(names, name)):
+            raise StartError(
+                f"The checkpoint has {len(left)} weights that its config has no place for, such as {left[0]}."
+            )
+
+    def digest(self) -> str:
+        """Of every tensor's name, shape, and first and last rows: enough to tell two trainings apart, and quick."""
+        digest = hashlib.sha256()
+        for name, (file, stored) in sorted(self._stored.items()):
+            tensor = file.get_slice(stored)
+            digest.update(f"{name}{tensor.get_shape()}".encode())
+            for row in (tensor[:1], tensor[-1:]) if tensor.get_shape() else (file.get_tensor(stored),):
+                digest.update(row.flatten().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()[:16]

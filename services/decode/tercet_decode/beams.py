@@ -1,0 +1,146 @@
+"""Beam search, by transformers' rules. The device ranks the candidates; this keeps the finished ones and ends it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tercet_decode.search import Picks, Search
+from tercet_proto import inference_pb2 as api
+from tercet_proto import workers_pb2 as pb
+
+
+class _Trail(NamedTuple):
+    """A beam's logprobs, last first. Beams share what they have in common."""
+
+    logprob: api.Logprob
+    earlier: "_Trail | None"
+
+
+@dataclass(slots=True)
+class _Finished:
+    score: float
+    tokens: list[int]
+    trail: _Trail | None
+    reason: "api.FinishReason"
+
+
+class Beams(Search):
+    def __init__(self, attempt: int, job: pb.Job, pieces: Sequence[bytes], grammar: Any) -> None:
+        super().__init__(attempt, job, job.beams.width, pieces, grammar)
+        self.live = 1
+        self.scores = np.full(self.rows, -np.inf, np.float32)
+        self.scores[0] = 0
+        self.stops = np.array(sorted(self.stop_tokens), np.int64)
+        self.candidates = max(2, 1 + len(self.stops)) * self.rows
+        """Enough that every row can go on, even if each one's stop tokens rank first."""
+        self._trails: list[_Trail | None] = [None]
+        self._finished: dict[object, _Finished] = {}  # best first
+        self._agreed = 0  # tokens already reported
+
+    def forced(self) -> Sequence[tuple[int, int]]:
+        delivered = self.job.forced[0].ids if self.job.forced else ()
+        place = self.output.length
+        return [(row, delivered[place]) for row in range(self.live)] if place < len(delivered) else ()
+
+    def commit(self, picks: Picks, reports: list[pb.Tokens]) -> np.ndarray | None:
+        if np.isnan(picks.scores[0]):
+            raise self._dead_end(picks)
+        length, viable = self.output.length + 1, int(np.isfinite(picks.scores).sum())
+        stopped = (picks.tokens[:, None] == self.stops).any(axis=1)
+        if self._stop_strings:
+            stopped[:viable] |= np.array(self._spell(picks.parents[:viable], picks.tokens[:viable]), bool)
+        ending = stopped | (length == self.max_tokens)
+        if len(best_ending := np.flatnonzero(ending[: min(self.rows, viable)])):
+            self._finish(picks, best_ending, stopped)
+
+        # Without stop strings, these are the survivors that the device has already gone on with.
+        kept = np.argsort(ending, kind="stable")[: self.rows]
+        alive = kept[~ending[kept] & (kept < viable)]
+        if not len(alive) or self._cannot_improve(picks.scores[alive[0]], length):
+            if not self._finished:
+                raise self._dead_end(picks)
+            self._report_all(reports)
+            return None
+
+        self.live, parents = len(alive), picks.parents[kept]
+        self.scores = picks.scores[kept]
+        self.scores[self.live :] = -np.inf
+        if self.top is not None:
+            self._trails = [self._trail(picks, entry) for entry in alive]
+        self._advance(picks.parents[alive].tolist(), picks.tokens[alive].tolist(), alive.tolist())
+        self.output.fork(parents, length - 1)
+        self.output.append(picks.tokens[kept])
+        if self.job.stream:
+            self._report_agreed(reports)
+        return parents
+
+    def _trail(self, picks: Picks, entry: int) -> _Trail | None:
+        parent = picks.parents[entry]
+        return None if self.top is None else _Trail(self._logprob(picks, entry, parent), self._trails[parent])
+
+    def _finish(self, picks: Picks, entries: np.ndarray, stopped: np.ndarray) -> None:
+        scores = self._penalised(picks.scores[entries], self.output.length + 1).tolist()
+        sequences = np.column_stack([self.output.filled[picks.parents[entries]], picks.tokens[entries]]).tolist()
+        for entry, score, tokens in zip(entries.tolist(), scores, sequences, strict=True):
+            # A grammar often leaves several ways to spell one text, which then takes one place.
+            key = self._text(tokens) if self.matchers else object()
+            if key not in self._finished or score > self._finished[key].score:
+                reason = api.STOP if stopped[entry] else api.LENGTH
+                self._finished[key] = _Finished(score, tokens, self._trail(picks, entry), reason)
+        self._finished = dict(sorted(self._finished.items(), key=lambda item: -item[1].score)[: self.rows])
+
+    def _text(self, tokens: list[int]) -> bytes:
+        return b"".join([self.pieces[token] for token in tokens if token not in self.stop_tokens])
+
+    def _penalised(self, scores: Any, length: int) -> Any:
+        return np.float64(scores) / np.float64(length) ** self.job.beams.length_penalty
+
+    def _cannot_improve(self, best_live: float, length: int) -> bool:
+        beams = self.job.beams
+        if len(self._finished) < self.rows:
+            return False
+        if beams.early_stopping == api.Beams.WHEN_FULL:
+            return True
+        if beams.early_stopping == api.Beams.NEVER and beams.length_penalty > 0:
+            length = self.max_tokens
+        return self._penalised(best_live, length) <= next(reversed(self._finished.values())).score
+
+    def _report_agreed(self, reports: list[pb.Tokens]) -> None:
+        """Report what every candidate, live or finished, begins with: no later step can take that back."""
+        live, end = self.output.filled[: self.live], self._agreed
+        while end < live.shape[1] and (live[:, end] == live[0, end]).all():
+            if any(len(done.tokens) <= end + 1 or done.tokens[end] != live[0, end] for done in self._finished.values()):
+                break
+            end += 1
+        if end > self._agreed:
+            logprobs = _unwind(self._trails[0], live.shape[1] - self._agreed)[: end - self._agreed]
+            reports.append(
+                pb.Tokens(attempt=self.attempt, tokens=live[0, self._agreed : end].tolist(), logprobs=logprobs)
+            )
+            self._agreed = end
+
+    def _report_all(self, reports: list[pb.Tokens]) -> None:
+        self.done = True
+        for choice, done in enumerate(list(self._finished.values())[: self.job.n]):
+            tokens = done.tokens[0 if choice else self._agreed :]
+            reports.append(
+                pb.Tokens(
+                    attempt=self.attempt,
+                    choice=choice,
+                    tokens=tokens,
+                    logprobs=_unwind(done.trail, len(tokens)),
+                    finish_reason=done.reason,
+                    score=done.score,
+                )
+            )
+
+
+def _unwind(trail: _Trail | None, count: int) -> list[api.Logprob]:
+    """The last `count` logprobs, in order."""
+    logprobs: list[api.Logprob] = []
+    while trail and len(logprobs) < count:
+        logprobs.append(trail.logprob)
+        trail = trail.earlier
+    return logprobs[::-1]

@@ -1,0 +1,211 @@
+"""The decode scheduler: admission, continuous batching of groups, and preemption."""
+
+import bisect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tercet_common.errors import InvalidRequestError
+from tercet_common.vocabulary import Vocabulary
+from tercet_core.batch import Batch
+from tercet_core.pages import pages_for, prefix_keys, slots_of
+from tercet_core.site import ROUTER, Role, Site
+from tercet_decode.beams import Beams
+from tercet_decode.grammars import GrammarCompiler
+from tercet_decode.group import Group, State
+from tercet_decode.penalties import Penalties
+from tercet_decode.processors import Processor
+from tercet_decode.sampling import Sampling
+from tercet_decode.search import Picks
+from tercet_decode.selection import Selector
+from tercet_decode.tails import Tails
+from tercet_proto import inference_pb2 as api
+from tercet_proto import workers_pb2 as pb
+
+_HEADROOM = 16  # output tokens a row that are reserved with the prompt
+
+
+class Decode(Role):
+    signals = ("job", "kv_offer")
+
+    def __init__(
+        self,
+        site: Site,
+        selector: Selector,
+        vocabulary: Vocabulary,
+        grammars: GrammarCompiler,
+        processors: Mapping[str, Processor],
+        max_rows: int,
+    ) -> None:
+        self._site = site
+        self._selector = selector
+        self._vocabulary = vocabulary
+        self._grammars = grammars
+        self._processors = processors
+        self._max_rows = max_rows
+        self._compiling: set[int] = set()
+        self._groups: dict[int, Group] = {}
+        self._waiting: list[Group] = []  # both by rank
+        self._admitted: list[Group] = []
+
+    def on_job(self, signal: pb.Signal) -> None:
+        if not signal.job.grammar.WhichOneof("kind"):
+            return self._queue(signal.attempt, signal.job, None)
+        grammar = self._grammars.compile(signal.job.grammar)
+        self._compiling.add(signal.attempt)
+
+        def compiled() -> None:
+            if signal.attempt in self._compiling:
+                self._compiling.remove(signal.attempt)
+                try:
+                    self._queue(signal.attempt, signal.job, grammar.result())
+                except Exception as error:
+                    self._site.fail(signal.attempt, error)
+
+        self._site.when_done(grammar, compiled)
+
+    def _queue(self, attempt: int, job: pb.Job, grammar: Any) -> None:
+        pieces = self._vocabulary.spelling(job.skip_special_tokens)
+        search = (Beams if job.HasField("beams") else Sampling)(attempt, job, pieces, grammar)
+        needed = pages_for(len(job.prompt.tokens)) + 1 + pages_for(search.rows * (job.max_tokens - job.resumed))
+        if needed > self._site.kv.total + bool(job.resumed):
+            raise InvalidRequestError(f"The request needs {needed} KV pages, and the pool has {self._site.kv.total}.")
+        search.processors = [(name, self._processors[name].bind(job.request_id)) for name in job.logits_processors]
+        keys = prefix_keys(job.prompt, np.array(job.prompt.tokens, np.int32))
+        rank = (job.prompt.priority, job.prompt.arrival)
+        self._groups[attempt] = Group(search, Penalties(search), rank, keys, [], slots_of([]), Tails(search.rows, []))
+        bisect.insort(self._waiting, self._groups[attempt], key=lambda group: group.rank)
+
+    def on_kv_offer(self, signal: pb.Signal) -> None:
+        offer = signal.kv_offer
+        if not (group := self._groups.get(signal.attempt)):
+            return
+        if offer.HasField("handoff"):
+            group.handoff = offer.handoff
+        group.reads += 1
+        if signal.sender == self._site.id:
+            self._arrived(group)
+        else:
+            pages = group.pages[offer.index : offer.index + len(offer.pages)]
+            self._site.pull(signal, "kv", offer, pages, partial(self._arrived, group))
+
+    def _arrived(self, group: Group) -> None:
+        group.reads -= 1
+        if group.state != State.FILLING or group.reads or group.handoff is None:
+            return
+        self._site.kv.publish(group.keys, group.pages)
+        if group.search.max_tokens:
+            group.state, group.position = State.JOINING, group.handoff.next_position
+        else:
+            self._site.after_device(partial(self._end_empty, group))  # behind the prompt's logprobs
+
+    def _end_empty(self, group: Group) -> None:
+        attempt, choices = group.search.attempt, range(group.search.job.n)
+        self._site.tokens += [pb.Tokens(attempt=attempt, choice=choice, finish_reason=api.LENGTH) for choice in choices]
+        self._finish(group)
+
+    def needs_commit(self) -> bool:
+        """Stop strings decide which beams survive, and only the host can look for them."""
+        return any(
+            isinstance(group.search, Beams) and group.chosen_at is not None and group.search.job.stops.strings
+            for group in self._admitted
+        )
+
+    def plan(self, batch: Batch) -> None:
+        starved = False
+        for group in list(self._admitted):
+            search, tails = group.search, group.tails
+            pending = group.chosen_at is not None
+            if group.state != State.RUNNING or search.output.length + pending >= search.max_tokens:
+                continue
+            if not tails.grow(self._site.kv, may_take=not starved):  # what comes free is for the first who waits
+                if not starved:
+                    self._preempt_for(group)
+                starved = True
+                continue
+            ids = search.output.filled[:, -1].tolist() if group.chosen_at is None else group.chosen_at
+            position = group.position + tails.length - 1
+            first = batch.add_group(group.slots, tails.filled, position, ids, isinstance(search, Beams))
+            group.hidden_rows = list(range(first, first + search.rows))
+        if self._waiting and not starved:
+            rows = sum(group.search.rows for group in self._admitted)
+            while self._waiting and (rows := rows + self._waiting[0].search.rows) <= self._max_rows:
+                if not self._admit(self._waiting[0]):
+                    break
+
+    def _preempt_for(self, group: Group) -> None:
+        """The first group can always go on, since it fits the pool alone. The last one waits for the others."""
+        last = self._admitted[-1]
+        if last is not group and not self._site.freeing:
+            self._site.give_up(last.search.attempt, pb.Failed.PREEMPTED, "The KV pool is full.")
+            self.end(last.search.attempt)
+
+    def _admit(self, group: Group) -> bool:
+        site, search, job = self._site, group.search, group.search.job
+        length = len(job.prompt.tokens)
+        for_prompt = pages_for(length) + 1
+        for_output = pages_for(search.rows * min(max(job.max_tokens - job.resumed - 1, 0), _HEADROOM))
+        if not (taken := site.kv.take(min(for_prompt + for_output, site.kv.total), group.keys)):
+            return False
+        pages, cached = taken
+        group.state, group.pages = State.FILLING, pages[:for_prompt]
+        group.slots, group.tails = slots_of(group.pages)[:length], Tails(search.rows, pages[for_prompt:])
+        self._waiting.remove(group)
+        bisect.insort(self._admitted, group, key=lambda group: group.rank)
+        own_pages = group.pages if job.prefill == site.id else []
+        order = pb.Prefill(prompt=job.prompt, encoder=job.encoder, pages_present=cached, pages=own_pages)
+        site.send(search.attempt, ROUTER, accepted=pb.Accepted())
+        site.send(search.attempt, job.prefill, prefill=order)
+        return True
+
+    def launch(self, batch: Batch, hidden: Any) -> bool:
+        groups = [group for group in self._admitted if group.hidden_rows or group.state == State.JOINING]
+        if not groups:
+            return False
+        picks = self._selector.launch(groups, hidden[: batch.rows] if batch.rows else None)
+        for group in groups:
+            group.hidden_rows = None
+            if group.state == State.JOINING:
+                group.state = State.RUNNING
+                self._site.free(self._site.kv, [group.pages.pop()])
+        self._site.after_device(partial(self._commit, groups, picks))
+        return True
+
+    def _commit(self, groups: list[Group], picks: Callable[[], list[Picks]]) -> None:
+        for group, chosen in zip(groups, picks(), strict=True):
+            group.chosen_at, search = None, group.search
+            if group.state == State.ENDED:
+                continue
+            try:
+                parents = search.commit(chosen, self._site.tokens)
+            except Exception as error:
+                self._site.fail(search.attempt, error)
+                continue
+            if search.done:
+                self._finish(group)
+            elif parents is None:
+                pass
+            elif isinstance(search, Beams):
+                # A slot that the next step has already taken belongs to the new row, not to its parent.
+                group.tails.fork(parents, group.tails.length - bool(group.hidden_rows))
+            else:
+                group.tails.keep(parents)
+                group.hidden_rows = group.hidden_rows and [group.hidden_rows[row] for row in parents]
+
+    def _finish(self, group: Group) -> None:
+        assert group.handoff is not None
+        last = self._site.tokens[-1]
+        last.last, last.cached_tokens = True, group.handoff.cached_tokens
+        self.end(group.search.attempt)
+
+    def end(self, attempt: int) -> None:
+        self._compiling.discard(attempt)
+        if group := self._groups.pop(attempt, None):
+            (self._waiting if group.state == State.WAITING else self._admitted).remove(group)
+            group.state = State.ENDED
+            self._site.free(self._site.kv, group.pages + group.tails.pages)
+
+    def close(self) -> None:
+        self._grammars.close()

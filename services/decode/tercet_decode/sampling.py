@@ -1,0 +1,68 @@
+"""Greedy and sampled choices: rows that never fork, and leave the group one by one."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tercet_decode.search import Picks, Search
+from tercet_proto import inference_pb2 as api
+from tercet_proto import workers_pb2 as pb
+
+
+class Sampling(Search):
+    def __init__(self, attempt: int, job: pb.Job, pieces: Sequence[bytes], grammar: Any) -> None:
+        super().__init__(attempt, job, job.n, pieces, grammar)
+        self.choices = list(range(job.n))
+        """The choice in each row."""
+        self.knobs = (job.sampling.temperature, job.sampling.top_p, -math.inf)
+        self.has_floor = job.sampling.temperature > 0 and (job.sampling.top_k > 0 or job.sampling.min_p > 0)
+        self.seeds: list[tuple[int, int]] = [
+            struct.unpack("<ii", hashlib.blake2b(f"{job.sampling.seed} {choice}".encode(), digest_size=8).digest())
+            for choice in self.choices
+        ]
+        self._sums = [0.0] * job.n
+
+    def forced(self) -> Sequence[tuple[int, int]]:
+        earlier, place = self.job.forced, self.output.length
+        if not earlier:
+            return ()
+        delivered = [earlier[choice].ids for choice in self.choices]
+        return [(row, tokens[place]) for row, tokens in enumerate(delivered) if place < len(tokens)]
+
+    def commit(self, picks: Picks, reports: list[pb.Tokens]) -> np.ndarray | None:
+        if not math.isfinite(sum(picks.scores)):
+            raise self._dead_end(picks)
+        tokens, length, kept = picks.tokens, self.output.length + 1, []
+        spelled_stop = self._spell(range(self.rows), tokens)
+        for row, choice in enumerate(self.choices):
+            report = pb.Tokens(attempt=self.attempt, choice=choice, tokens=tokens[row : row + 1])
+            reports.append(report)
+            if self.top is not None:
+                report.logprobs.append(self._logprob(picks, row, row))
+            self._sums[choice] += picks.logprobs[row]
+            stops = tokens[row] in self.stop_tokens or spelled_stop[row]
+            if not stops and length < self.max_tokens:
+                kept.append(row)
+                continue
+            report.finish_reason = api.STOP if stops else api.LENGTH
+            if self.job.HasField("score_length_penalty"):
+                report.score = self._sums[choice] / length**self.job.score_length_penalty
+
+        self.done = not kept
+        if self.done:
+            return None
+        rows = None
+        if len(kept) < self.rows:
+            rows = np.array(kept)
+            self.rows = self.live = len(kept)
+            self.choices, self.seeds, tokens = (
+                [old[row] for row in kept] for old in (self.choices, self.seeds, tokens)
+            )
+            self.output.keep(rows)
+        self._advance(kept, tokens, kept)
+        self.output.append(tokens)
+        return rows
