@@ -1,4 +1,4 @@
-"""A worker's end of the routers' streams. gRPC runs in a child process (`relay`), so it never takes the step loop's GIL.
+"""A worker's end of the routers' streams. gRPC runs in a child process (`relay`), away from the step loop's GIL.
 
 The two exchange frames over a socket pair, and watch each other through two words of shared memory.
 """

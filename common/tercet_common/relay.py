@@ -1,4 +1,4 @@
-"""The child process behind a `Port`: it serves Worker.Attach, passes bytes on unparsed, and is the worker's watchdog."""
+"""The child process behind a `Port`: it serves Worker.Attach, passes bytes on unparsed, and watches the worker."""
 
 import asyncio
 import itertools

@@ -1,0 +1,5 @@
+"""The head process, as `Cluster` starts it."""
+
+from tercet.cluster.head import main
+
+main()

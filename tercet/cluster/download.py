@@ -1,0 +1,63 @@
+"""From MODEL to a local folder, fetching only the files that serving reads."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tercet_common.errors import StartError
+from tercet_common.settings import Settings
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def fetch_model(settings: Settings, progress: Callable[[str], None]) -> Path:
+    name = settings.model
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder.resolve()
+    if name.startswith(("/", ".", "~")):
+        raise StartError(f"There is no folder {name}. MODEL is a folder or a Hugging Face name.", "model")
+
+    progress(f"Looking up {name}")
+    folder = _snapshot(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
+    if settings.load_format == "dummy":
+        return folder
+    files = set(_read(folder / _INDEX)["weight_map"].values()) if (folder / _INDEX).exists() else {_WEIGHTS}
+    if all((folder / file).exists() for file in files):
+        return folder
+
+    from tercet.compose import check_model  # slow to import, but far quicker than a download in vain
+
+    check_model(settings, folder)
+    progress(f"Downloading the weights of {name}")
+    return _snapshot(name, allow_patterns=sorted(files), revision=folder.name)
+
+
+def has_encoder(folder: Path) -> bool:
+    config = _read(folder / "config.json")
+    return bool(config.get("vision_config") or config.get("is_encoder_decoder"))
+
+
+def _read(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartError(f"Cannot read {file}: {error}. MODEL must be in transformers' format.", "model") from None
+
+
+def _snapshot(name: str, **which: Any) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, **which))
+    except errors.GatedRepoError:
+        raise StartError(f"{name} is gated. Ask for access on its Hugging Face page, and set HF_TOKEN.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise StartError(
+            f"{name!r} is neither a folder nor a Hugging Face model. Check its spelling; if private, set HF_TOKEN."
+        ) from None
+    except OSError as error:
+        raise StartError(
+            f"Cannot fetch {name}. Check its spelling and the network, or give a folder. {error}"
+        ) from None

@@ -1,0 +1,162 @@
+"""The process that owns a cluster's Ray and its actors, so that the user's process keeps its signals and environment.
+
+Its owner sends it a Plan; it answers with lines of progress, then READY or an error. On SIGTERM it drains the cluster.
+After that, on STOP, or when the connection closes because the owner has died, it kills all that descends from it.
+"""
+
+import contextlib
+import ctypes
+import logging
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from tercet.cluster.plan import Plan
+from tercet_common.errors import StartError, TercetError
+
+READY, STOP = True, False
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def ray_environment(home: Path) -> dict[str, str]:
+    """Ray asks cloud metadata addresses at its start, unless its HOME has a bootstrap file: so it gets its own."""
+    (home / BOOTSTRAP_FILE).write_text("{}")
+    return {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+        "RAY_memory_monitor_refresh_ms": "0",  # pools are sized to fill memory; that is no reason to kill a worker
+        "RAY_DEDUP_LOGS": "0",
+    }
+
+
+def _start_ray(home: Path) -> None:
+    import ray
+
+    if not (Path.home() / BOOTSTRAP_FILE).exists() or os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
+        raise StartError("The head must be started through tercet.cluster.Cluster.")
+    ray.init(
+        address="local",
+        namespace="tercet",
+        num_cpus=0,
+        num_gpus=0,
+        object_store_memory=80 << 20,  # the least that Ray accepts; nothing is put there
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=str(home),
+        _plasma_directory=str(home),
+    )
+
+
+def _start_actors(plan: Plan, owner: Connection) -> list[Any]:
+    """Return the gateway and the router, once a request can be served."""
+    import ray
+
+    from tercet.cluster import actors
+
+    def start(kind: type, name: str, argument: object) -> Any:
+        actor: Any = ray.remote(kind)
+        return actor.options(name=name, lifetime="detached", max_restarts=-1, num_cpus=0).remote(plan, argument)
+
+    services = {
+        f"worker {seat.name}": start(actors.Worker, actors.WORKER_PREFIX + seat.name, seat) for seat in plan.seats
+    }
+    router = services["the router"] = start(actors.Router, "router", "router")
+    gateway = services["the gateway"] = start(actors.Gateway, "gateway", "gateway")
+    questions = {service.address.remote(): name for name, service in services.items()}
+    while questions:
+        answer = ray.wait(list(questions))[0][0]
+        name = questions.pop(answer)
+        try:
+            address = ray.get(answer)
+        except ray.exceptions.RayActorError as error:
+            raise StartError(f"While starting, {name} died, perhaps for lack of memory. Ray says: {error}") from None
+        if isinstance(address, TercetError):
+            raise address
+        if address is None:
+            questions[services[name].address.remote()] = name
+        elif questions:
+            owner.send(f"Waiting for {', '.join(sorted(questions.values()))}")
+    while len(workers := ray.get(router.workers.remote())) < len(plan.seats):
+        time.sleep(0.02)
+    if odd := [worker for worker, state in workers if state == "mismatched"]:
+        raise StartError(f"Worker {odd[0]} does not match the others; the log names the field.")
+    return [gateway, router]
+
+
+def _drain(services: list[Any], seconds: float) -> None:
+    """From the outside in, so that each still has the next while it finishes. A drained service exits."""
+    import ray
+
+    deadline = time.monotonic() + seconds
+    for service in services:
+        with contextlib.suppress(ray.exceptions.RayError, psutil.Error):
+            process = psutil.Process(ray.get(service.drain.remote(), timeout=2))
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+
+def _tear_down(home: Path) -> NoReturn:
+    """This process adopts its orphans, so nothing escapes by losing its parent."""
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+    shutil.rmtree(home, ignore_errors=True)
+    os._exit(0)
+
+
+def _bury_orphans(own: set[int]) -> None:
+    """End the helper processes of dead workers: all children but Ray's `own`."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error, ChildProcessError):
+            if child.pid not in own:
+                child.kill()
+                os.waitpid(child.pid, os.WNOHANG)
+
+
+def main() -> None:
+    owner, home = Connection(int(sys.argv[1])), Path(sys.argv[2])
+    plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while (order := owner.recv()) is not STOP:
+                plans.put(order)
+        logging.disable()
+        _tear_down(home)
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        _start_ray(home)
+        own = {child.pid for child in psutil.Process().children()}
+        plan = plans.get()
+        services = _start_actors(plan, owner)
+        draining = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: draining.set())
+        owner.send(READY)
+        while not draining.wait(2):
+            _bury_orphans(own)
+        _drain(services, plan.settings.drain_timeout + 1)
+    except Exception as error:
+        owner.send(error if isinstance(error, TercetError) else StartError(f"Ray failed: {error!r}"))
+    finally:
+        _tear_down(home)

@@ -1,0 +1,51 @@
+"""How much memory is free, found without torch."""
+
+import contextlib
+import ctypes
+import subprocess
+import sys
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUP_FILES = [
+    ("memory.max", "memory.current", "memory.stat"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+]
+
+
+def free_on_host(available: int, cgroups: Path = _CGROUPS) -> int:
+    """The machine's `available` bytes, or fewer under a container's limit. Cached files count as free."""
+    for files in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+            limit, used, details = ((cgroups / name).read_text() for name in files)
+            counts = dict(line.split() for line in details.splitlines())
+            cached = sum(int(counts.get(kind, 0)) for kind in ("active_file", "inactive_file"))
+            available = min(available, int(limit) - int(used) + cached)
+    return available
+
+
+def free_on_gpus() -> list[int]:
+    """By CUDA's numbering. A child process asks, because asking takes a context on each GPU."""
+    probe = subprocess.run([sys.executable, "-I", "-S", __file__], stdout=subprocess.PIPE, check=True)
+    return [int(line) for line in probe.stdout.split()]
+
+
+def _ask_the_driver() -> None:
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return
+    count = ctypes.c_int()
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return
+    for gpu in range(count.value):
+        context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+        if not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu):  # one that is full or taken has 0 free
+            cuda.cuCtxSetCurrent(context)
+            cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+            cuda.cuDevicePrimaryCtxRelease_v2(gpu)
+        print(free.value)
+
+
+if __name__ == "__main__":
+    _ask_the_driver()
