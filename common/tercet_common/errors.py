@@ -33,3 +33,11 @@ class UnavailableError(TercetError):
 
 class InternalError(TercetError):
     """The server, or code registered with it, failed on this request."""
+
+
+class UnauthenticatedError(TercetError):
+    """The API key is missing or wrong."""
+
+
+class DeadlineError(TercetError):
+    """The time that the caller allowed ran out."""

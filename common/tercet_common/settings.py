@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork
 
 MAX_WIDTH = 512
 """The most rows that one request can grow: beams, or choices."""
@@ -23,6 +23,11 @@ class Settings(BaseModel):
     api_key: str | None = Field(None, min_length=1, repr=False, description="A bearer token for HTTP and gRPC.")
     tls_cert: str | None = Field(None, description="A PEM certificate chain for HTTP and gRPC.")
     tls_key: str | None = Field(None, description="Its PEM private key.")
+    cors_origin: list[str] = Field([], description="A web origin whose pages may call the HTTP API; * is any.")
+    image_network: list[IPvAnyNetwork] = Field(
+        [], description="A non-public network, such as 10.0.0.0/8, that image URLs may point into."
+    )
+    image_folder: str | None = Field(None, description="A folder whose files may be named by file:// image URLs.")
 
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto is bfloat16 on a GPU and float32 on a CPU."
