@@ -1,0 +1,99 @@
+"""The endpoints that generate nothing: models, tokens, health and figures."""
+
+import time
+from typing import Required
+
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
+from tercet_common.errors import NotFoundError, UnavailableError
+from tercet_gateway.exchange import Exchange
+from tercet_gateway.messages import ChatBuilder, ChatOptions, Message, ToolOptions
+from tercet_gateway.parsing import Checker, Json, Many, TokenId, refusal
+from tercet_proto import inference_pb2 as pb
+
+_STARTED = int(time.time())
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _TokenizeBody(ChatOptions, ToolOptions, total=False):
+    model: str
+    prompt: str
+    messages: Many[Message]
+    add_special_tokens: bool
+    return_token_strs: bool
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _DetokenizeBody(TypedDict, total=False):
+    model: str
+    tokens: Required[Many[TokenId]]
+
+
+_check_tokenize = Checker(_TokenizeBody)
+_check_detokenize = Checker(_DetokenizeBody)
+
+
+async def _served(name: str | None, exchange: Exchange) -> pb.Model:
+    served = await exchange.routers.model()
+    if name and name != served.name:
+        raise NotFoundError(f"The model {name[:200]!r} is not served here; {served.name!r} is.", "model")
+    return served
+
+
+async def model(fields: Json, exchange: Exchange) -> Json:
+    served = await _served(fields.get("model"), exchange)
+    return {
+        "id": served.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "tercet",
+        "max_model_len": served.max_model_len,
+    }
+
+
+async def models(fields: Json, exchange: Exchange) -> Json:
+    return {"object": "list", "data": [await model(fields, exchange)]}
+
+
+async def tokenize(fields: Json, exchange: Exchange) -> Json:
+    body = _check_tokenize(fields)
+    served = await _served(body.get("model"), exchange)
+    if ("prompt" in body) == ("messages" in body):
+        raise refusal("prompt", "give either prompt or messages.")
+    if body.get("return_token_strs"):
+        raise refusal("return_token_strs", "is not supported; use /detokenize.")
+    request = pb.TokenizeRequest(prompt=body.get("prompt"), add_special_tokens=body.get("add_special_tokens"))
+    if "messages" in body:
+        chat = ChatBuilder(request.chat, body)
+        chat.add_messages(body["messages"])
+        chat.add_tools(body)
+        await exchange.load_images(chat)
+    tokens = (await exchange.routers.call("Tokenize", request)).ids[:]
+    return {"count": len(tokens), "max_model_len": served.max_model_len, "tokens": tokens}
+
+
+async def detokenize(fields: Json, exchange: Exchange) -> Json:
+    body = _check_detokenize(fields)
+    await _served(body.get("model"), exchange)
+    return {"prompt": (await exchange.routers.call("Detokenize", pb.TokenIds(ids=body["tokens"]))).text}
+
+
+async def health(fields: Json, exchange: Exchange) -> Json:
+    if not await exchange.routers.ready():
+        raise UnavailableError("No router can serve a request now.")
+    return {"status": "ready"}
+
+
+async def live(fields: Json, exchange: Exchange) -> Json:
+    return {"status": "live"}
+
+
+async def cluster(fields: Json, exchange: Exchange) -> Json:
+    workers = (await exchange.routers.call("GetCluster", pb.GetClusterRequest())).workers
+    names = pb.WorkerStatus.DESCRIPTOR.fields_by_name
+    return {"workers": [{name: getattr(worker, name) for name in names} for worker in workers]}
+
+
+async def metrics(fields: Json, exchange: Exchange) -> str:
+    return (await exchange.routers.call("GetMetrics", pb.GetMetricsRequest())).text

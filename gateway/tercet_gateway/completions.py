@@ -1,0 +1,181 @@
+"""POST /v1/completions. Each prompt of a batch is a request of its own to a router."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from typing import Any, Literal, Required, TypeVar
+
+from tercet_gateway import replies
+from tercet_gateway.exchange import Body, Events, Exchange
+from tercet_gateway.parsing import Checker, Count, Json, Many, TokenId, refusal
+from tercet_gateway.routers import Stream
+from tercet_proto import inference_pb2 as pb
+
+MAX_PROMPTS = 1024
+DEFAULT_MAX_TOKENS = 16
+
+T = TypeVar("T")
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class CompletionBody(Body, total=False):
+    prompt: Required[str | Many[TokenId] | Many[str] | Many[Many[TokenId]]]
+    echo: bool
+    logprobs: Count
+    suffix: Literal[""]
+
+
+_check = Checker(CompletionBody)
+
+
+async def completion(fields: Json, exchange: Exchange) -> Json | Events:
+    body = _check(fields)
+    shared = await exchange.request(body)
+    shared.max_tokens = body.get("max_tokens", DEFAULT_MAX_TOKENS)
+    shared.echo = body.get("echo", False) or body.get("return_token_ids", False)
+    if "logprobs" in body:
+        shared.logprobs = body["logprobs"]
+        if body.get("echo") and "prompt_logprobs" not in body:
+            shared.prompt_logprobs = body["logprobs"]
+            exchange.field_names["prompt_logprobs"] = "logprobs"
+    requests = _requests(shared, body["prompt"])
+    writers = [_Writer(body, number * body.get("n", 1)) for number in range(len(requests))]
+    head = replies.envelope("text_completion", f"cmpl-{shared.request_id}", exchange)
+
+    if body.get("stream"):
+        streams = await _all(exchange.stream(request) for request in requests)
+        chunks = replies.Chunks(head, body)
+        events = [writer.events(stream, chunks) for writer, stream in zip(writers, streams, strict=True)]
+        return _then_end(events[0] if len(events) == 1 else _merge(events, exchange), writers, chunks)
+
+    responses = await _all(exchange.generate(request) for request in requests)
+    head["choices"] = [choice for writer, whole in zip(writers, responses, strict=True) for choice in writer.add(whole)]
+    return head | {"usage": replies.usage_of(response.usage for response in responses)}
+
+
+def _requests(shared: pb.GenerateRequest, given: Any) -> list[pb.GenerateRequest]:
+    prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+    if len(prompts) > MAX_PROMPTS:
+        raise refusal("prompt", f"a request may have at most {MAX_PROMPTS} prompts.")
+    requests = []
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            requests.append(pb.GenerateRequest(prompt=prompt))
+        else:
+            requests.append(pb.GenerateRequest(prompt_tokens=pb.TokenIds(ids=prompt)))
+        requests[-1].MergeFrom(shared)
+    return requests
+
+
+class _Writer:
+    """Turns the responses to one prompt, whole or in pieces, into choices."""
+
+    def __init__(self, body: CompletionBody, first_index: int) -> None:
+        self._body = body
+        self._first_index = first_index
+        self._with_tokens = body.get("return_token_ids", False)
+        self._with_logprobs = "logprobs" in body
+        self._with_prompt = body.get("echo") or self._with_tokens or "prompt_logprobs" in body
+        self._prompt = pb.GenerateResponse()
+        self._begun: set[int] = set()
+        self._offsets: Counter[int] = Counter()
+        self.usage = pb.Usage()
+
+    async def events(self, stream: Stream, chunks: replies.Chunks) -> Events:
+        async for response in stream:
+            if choices := self.add(response):
+                yield b"".join(map(chunks.choice, choices))
+        self.usage = response.usage
+
+    def add(self, response: pb.GenerateResponse) -> list[Json]:
+        if self._with_prompt and not self._begun:
+            self._prompt.MergeFrom(response)
+        choices = []
+        for piece in response.choices:
+            index = self._first_index + piece.index
+            choice: Json = {"index": index, "text": piece.text, "logprobs": None}
+            echoed = self._begin(choice) if self._with_prompt and index not in self._begun else ()
+            if self._with_logprobs:
+                choice["logprobs"] = self._logprobs(index, [*echoed, *piece.logprobs])
+            replies.finish(choice, piece, self._with_tokens)
+            if choice["text"] or choice["finish_reason"] or self._with_logprobs or self._with_prompt:
+                choices.append(choice)
+        return choices
+
+    def _begin(self, choice: Json) -> Sequence[pb.Logprob]:
+        """Adds what was asked about the prompt to a choice's first piece. Returns the tokens that it echoes."""
+        self._begun.add(choice["index"])
+        if self._with_tokens:
+            choice["prompt_token_ids"] = self._prompt.prompt_tokens[:]
+        if "prompt_logprobs" in self._body:
+            choice["prompt_logprobs"] = replies.prompt_logprobs(self._prompt.prompt_logprobs)
+        if not self._body.get("echo"):
+            return ()
+        choice["text"] = self._prompt.prompt_text + choice["text"]
+        return self._prompt.prompt_logprobs
+
+    def _logprobs(self, index: int, entries: list[pb.Logprob]) -> Json:
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(entry.piece.translate(None, _CONTINUATION_BYTES))
+        return {
+            "tokens": [_spelling(entry) for entry in entries],
+            "token_logprobs": [replies.logprob_of(entry) if entry.HasField("logprob") else None for entry in entries],
+            "top_logprobs": [_alternatives(entry) if entry.HasField("logprob") else None for entry in entries],
+            "text_offset": offsets,
+        }
+
+
+def _alternatives(entry: pb.Logprob) -> dict[str, float]:
+    """As at OpenAI, the token itself is always listed. Of two tokens with one spelling, the likelier is."""
+    alternatives: dict[str, float] = {}
+    for each in *entry.top, entry:
+        alternatives.setdefault(_spelling(each), replies.logprob_of(each))
+    return alternatives
+
+
+def _spelling(entry: pb.Logprob) -> str:
+    try:
+        return entry.piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.piece)
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The results in order. The first failure cancels the rest."""
+    calls = list(work)
+    if len(calls) == 1:
+        return [await calls[0]]
+    tasks = [asyncio.create_task(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _merge(sources: list[Events], exchange: Exchange) -> Events:
+    queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(len(sources))
+
+    async def forward(source: AsyncIterator[bytes]) -> None:
+        try:
+            async for event in source:
+                await queue.put(event)
+            await queue.put(None)
+        except Exception as error:
+            await queue.put(error)
+
+    for source in sources:
+        exchange.cleanup.callback(asyncio.create_task(forward(source)).cancel)
+    for _ in sources:
+        while (item := await queue.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+
+async def _then_end(events: Events, writers: list[_Writer], chunks: replies.Chunks) -> Events:
+    async for event in events:
+        yield event
+    yield chunks.end(writer.usage for writer in writers)

@@ -1,0 +1,54 @@
+"""Errors as OpenAI reports them."""
+
+import logging
+from typing import NamedTuple
+
+from tercet_common import errors
+from tercet_gateway.parsing import Json
+
+log = logging.getLogger(__name__)
+
+
+class TooLargeError(errors.InvalidRequestError):
+    """The body is past the size limit."""
+
+
+class _Kind(NamedTuple):
+    status: int
+    type: str
+    code: str | None = None
+    header: tuple[bytes, bytes] | None = None
+
+
+_RETRY = (b"retry-after", b"1")
+_KINDS: dict[type, _Kind] = {
+    errors.InvalidRequestError: _Kind(400, "invalid_request_error"),
+    errors.UnauthenticatedError: _Kind(
+        401, "invalid_request_error", "invalid_api_key", (b"www-authenticate", b"Bearer")
+    ),
+    errors.NotFoundError: _Kind(404, "invalid_request_error", "model_not_found"),
+    TooLargeError: _Kind(413, "invalid_request_error", "request_too_large"),
+    errors.OverloadedError: _Kind(429, "rate_limit_error", "rate_limit_exceeded", _RETRY),
+    errors.UnavailableError: _Kind(503, "server_error", "unavailable", _RETRY),
+    errors.DeadlineError: _Kind(504, "server_error", "timeout"),
+}
+
+
+class Failure(NamedTuple):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: Json
+
+
+def error_body(message: str, kind: str, param: str | None = None, code: str | None = None) -> Json:
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def failure_of(error: Exception, request_id: str, field_names: dict[str, str]) -> Failure:
+    if not isinstance(error, errors.TercetError):
+        log.error("The gateway failed on request %s", request_id, exc_info=error)
+        error = errors.InternalError(f"The gateway failed on request {request_id}; its log has the cause.")
+    kind = _KINDS.get(type(error), _Kind(500, "server_error"))
+    param = field_names.get(error.field, error.field) or None
+    headers = [kind.header] if kind.header else []
+    return Failure(kind.status, headers, error_body(error.message, kind.type, param, kind.code))

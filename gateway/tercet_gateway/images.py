@@ -1,0 +1,140 @@
+"""Image URLs as bytes. The encoder decodes them; here they are only fetched, within limits."""
+
+import asyncio
+import binascii
+import errno
+import ipaddress
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import aiohttp
+from aiohttp.abc import AbstractResolver
+
+from tercet_common.errors import InvalidRequestError
+from tercet_common.settings import Settings
+from tercet_gateway.parsing import refusal
+
+FETCH_SECONDS = 10
+MAX_REDIRECTS = 3
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
+
+
+def may_fetch(host: str, allowed: Sequence[Network]) -> bool:
+    """Whether an IP address is public or allowed. An IPv6 address that wraps an IPv4 one is judged as that."""
+    address = ipaddress.ip_address(host)
+    if isinstance(address, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(int(address) & 0xFFFFFFFF) if address in _NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or translated or address
+    special = address.is_multicast or address.is_reserved or getattr(address, "is_site_local", False)
+    return (address.is_global and not special) or any(address in network for network in allowed)
+
+
+class _Budget:
+    """The bytes that one request's images may still take."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._left = limit
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise InvalidRequestError(f"the images take more than {self._limit:,} bytes (--max-request-bytes).")
+
+
+class Images:
+    def __init__(self, settings: Settings, resolver: AbstractResolver | None = None) -> None:
+        self._settings = settings
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(resolver=resolver, socket_factory=self._open_socket, limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": "tercet", "Accept": "image/*", "Accept-Encoding": "identity"},
+        )
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def load(self, urls: dict[str, str]) -> list[bytes]:
+        """The bytes behind each URL, in order. The keys are the request fields that hold them."""
+        if len(urls) > (limit := self._settings.max_images):
+            raise refusal(list(urls)[limit], f"a request may have at most {limit} images (--max-images).")
+        budget = _Budget(self._settings.max_request_bytes)
+        tasks = [asyncio.create_task(self._load(field, url.strip(), budget)) for field, url in urls.items()]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _load(self, field: str, url: str, budget: _Budget) -> bytes:
+        try:
+            match url[:6].lower().partition(":"):
+                case "data", ":", _:
+                    return _decode(url, budget)
+                case "http" | "https", ":", _:
+                    return await self._fetch(url, budget)
+                case "file", ":", _:
+                    return await asyncio.to_thread(self._read, url, budget)
+            raise InvalidRequestError("an image URL must start with data:, http:// or https://.")
+        except InvalidRequestError as error:
+            raise refusal(field, error.message) from None
+
+    def _open_socket(self, target: aiohttp.AddrInfoType) -> socket.socket:
+        """Every connection starts here, after any redirect and name lookup, with the address that it will use."""
+        family, kind, protocol, _, address = target
+        if not may_fetch(str(address[0]), self._settings.image_network):
+            raise PermissionError(errno.EACCES, "its address is not public, and --image-network does not allow it")
+        return socket.socket(family, kind, protocol)
+
+    async def _fetch(self, url: str, budget: _Budget) -> bytes:
+        try:
+            # aiohttp counts the redirect that it refuses to follow.
+            async with asyncio.timeout(FETCH_SECONDS), self._http.get(url, max_redirects=MAX_REDIRECTS + 1) as reply:
+                if reply.status != 200:
+                    raise InvalidRequestError(f"the image's server answered with status {reply.status}.")
+                chunks = []
+                async for chunk in reply.content.iter_any():
+                    budget.spend(len(chunk))
+                    chunks.append(chunk)
+                return b"".join(chunks)
+        except TimeoutError:
+            cause = f"it took more than {FETCH_SECONDS} seconds"
+        except aiohttp.TooManyRedirects:
+            cause = f"it was redirected more than {MAX_REDIRECTS} times"
+        except aiohttp.ClientConnectorError as error:
+            cause = error.strerror or str(error)
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, ValueError):
+            cause = "it, or a redirect, is not a valid http(s) URL"
+        except aiohttp.ClientError as error:
+            cause = f"the transfer broke off ({type(error).__name__})"
+        raise InvalidRequestError(f"the image could not be fetched: {cause}.")
+
+    def _read(self, url: str, budget: _Budget) -> bytes:
+        if self._settings.image_folder is None:
+            raise InvalidRequestError("local files are not served unless the server has --image-folder.")
+        try:
+            path = Path(unquote(urlsplit(url).path)).resolve()
+            if path.is_relative_to(Path(self._settings.image_folder).expanduser().resolve()) and path.is_file():
+                budget.spend(path.stat().st_size)
+                return path.read_bytes()
+        except (OSError, ValueError, RuntimeError):
+            pass  # One answer for every cause, so that it tells nothing about what lies outside the folder.
+        raise InvalidRequestError("there is no such readable file in the server's --image-folder.")
+
+
+def _decode(url: str, budget: _Budget) -> bytes:
+    header, comma, payload = url.partition(",")
+    if not comma or not header.lower().rstrip().endswith("base64"):
+        raise InvalidRequestError("a data URL must have the form data:image/png;base64,DATA.")
+    text = unquote_to_bytes(payload).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        data = binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except binascii.Error as error:
+        raise InvalidRequestError(f"the data URL is not valid base64: {error}.") from None
+    budget.spend(len(data))
+    return data

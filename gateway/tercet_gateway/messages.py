@@ -1,0 +1,162 @@
+"""OpenAI's messages and tools as a Chat."""
+
+from typing import Annotated, Any, Literal, NotRequired, Required
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from tercet_gateway.parsing import Json, Many, json_text
+from tercet_proto import inference_pb2 as pb
+
+Detail = Literal["auto", "low", "high", "original"]
+_MODES = {"auto": pb.ToolChoice.AUTO, "none": pb.ToolChoice.NONE, "required": pb.ToolChoice.REQUIRED}
+
+
+class _TextPart(TypedDict):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+class _RefusalPart(TypedDict):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class _ImageUrl(TypedDict):
+    url: str
+    detail: NotRequired[Detail | None]
+
+
+class _ImagePart(TypedDict):
+    type: Literal["image_url", "input_image"]
+    image_url: str | _ImageUrl
+    detail: NotRequired[Detail | None]
+
+
+Content = str | Many[Annotated[_TextPart | _ImagePart | _RefusalPart, Field(discriminator="type")]]
+
+
+class _Call(TypedDict):
+    name: str
+    arguments: NotRequired[str | Json | None]
+
+
+class _ToolCall(TypedDict):
+    id: NotRequired[str | None]
+    function: _Call
+
+
+class Message(TypedDict, total=False):
+    """Other keys are dropped: clients send our own replies back, with whatever their libraries have added."""
+
+    role: Required[str]
+    content: Content | None
+    name: str | None
+    refusal: str | None
+    reasoning: str | None
+    reasoning_content: str | None
+    tool_calls: Many[_ToolCall] | None
+    tool_call_id: str | None
+    function_call: None
+    audio: None
+
+
+class Named(TypedDict):
+    name: Annotated[str, Field(min_length=1)]
+
+
+class Function(Named, total=False):
+    description: str | None
+    parameters: Json | None
+
+
+class Tool(TypedDict):
+    type: NotRequired[Literal["function"]]
+    function: Function
+
+
+class _NamedChoice(TypedDict):
+    type: NotRequired[Literal["function"]]
+    function: Named
+
+
+class ChatOptions(TypedDict, total=False):
+    parallel_tool_calls: bool
+    reasoning_effort: str
+    chat_template_kwargs: Json
+    mm_processor_kwargs: Json
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+class ToolOptions(TypedDict, total=False):
+    tools: Many[Tool]
+    tool_choice: Literal["auto", "none", "required"] | _NamedChoice
+
+
+class ChatBuilder:
+    """Builds a Chat whose images are still empty, and notes the URL that each is to be filled from."""
+
+    def __init__(self, chat: pb.Chat, options: ChatOptions) -> None:
+        self.chat = chat
+        self.urls: dict[str, str] = {}
+        self.images: list[pb.Image] = []
+        variables: dict[str, Any] = options.get("chat_template_kwargs", {})
+        if effort := options.get("reasoning_effort"):
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        image_options = options.get("mm_processor_kwargs")
+        chat.MergeFrom(
+            pb.Chat(
+                parallel_tool_calls=options.get("parallel_tool_calls"),
+                template_kwargs_json=json_text(variables) if variables else None,
+                image_options_json=json_text(image_options) if image_options else None,
+                add_generation_prompt=options.get("add_generation_prompt"),
+                continue_final_message=options.get("continue_final_message"),
+            )
+        )
+
+    def add_messages(self, messages: list[Message]) -> None:
+        for index, given in enumerate(messages):
+            message = self.chat.messages.add(
+                role=given["role"],
+                name=given.get("name"),
+                reasoning=given.get("reasoning") or given.get("reasoning_content"),
+                tool_call_id=given.get("tool_call_id"),
+            )
+            content = given.get("content")
+            self.add_content(
+                message, given.get("refusal") if content is None else content, f"messages[{index}].content"
+            )
+            for call in given.get("tool_calls") or ():
+                add_call(message, call.get("id"), call["function"]["name"], call["function"].get("arguments"))
+
+    def add_content(self, message: pb.Message, content: Content | None, field: str) -> None:
+        if isinstance(content, str):
+            message.content.add(text=content)
+            return
+        for index, part in enumerate(content or ()):
+            if part["type"] == "image_url" or part["type"] == "input_image":
+                given = part["image_url"]
+                image = _ImageUrl(url=given, detail=part.get("detail")) if isinstance(given, str) else given
+                self.urls[f"{field}[{index}].image_url"] = image["url"]
+                self.images.append(message.content.add(image=pb.Image(low_detail=image.get("detail") == "low")).image)
+            else:
+                message.content.add(text=part["refusal"] if part["type"] == "refusal" else part["text"])
+
+    def add_tools(self, options: ToolOptions) -> None:
+        for tool in options.get("tools", ()):
+            function, schema = tool["function"], tool["function"].get("parameters")
+            self.chat.tools.add(
+                name=function["name"],
+                description=function.get("description"),
+                parameters_json=json_text(schema) if schema else None,
+            )
+        choice = options.get("tool_choice", "auto")
+        if isinstance(choice, str):
+            self.chat.tool_choice.mode = _MODES[choice]
+        else:
+            self.chat.tool_choice.mode, self.chat.tool_choice.name = pb.ToolChoice.REQUIRED, choice["function"]["name"]
+
+
+def add_call(message: pb.Message, call_id: str | None, name: str, arguments: str | Json | None) -> None:
+    message.tool_calls.add(index=len(message.tool_calls), id=call_id, name=name, arguments=json_text(arguments or {}))

@@ -1,0 +1,67 @@
+"""What every client of the public gRPC API needs: a way to connect, and its errors as exceptions."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+
+from tercet_common import errors
+from tercet_common.settings import Settings
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # One name may stand for several routers, and a restarted one is found within a second.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+
+_ERRORS: dict[grpc.StatusCode, type[errors.TercetError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
+    grpc.StatusCode.NOT_FOUND: errors.NotFoundError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.OverloadedError,
+    grpc.StatusCode.UNAVAILABLE: errors.UnavailableError,
+    grpc.StatusCode.CANCELLED: errors.UnavailableError,
+    grpc.StatusCode.UNAUTHENTICATED: errors.UnauthenticatedError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineError,
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to be let in by a router, and how to know it."""
+
+    api_key: str | None = field(default=None, repr=False)
+    tls: bool | str | Path = False
+    tls_name: str | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Access":
+        return cls(settings.api_key, settings.tls_cert or False)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.api_key}"),) if self.api_key else ()
+
+    def channel(self, address: str) -> grpc.Channel:
+        if self.tls:
+            return grpc.secure_channel(address, self._credentials(), self._options())
+        return grpc.insecure_channel(address, _OPTIONS)
+
+    def async_channel(self, address: str) -> grpc.aio.Channel:
+        if self.tls:
+            return grpc.aio.secure_channel(address, self._credentials(), self._options())
+        return grpc.aio.insecure_channel(address, _OPTIONS)
+
+    def _credentials(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(None if isinstance(self.tls, bool) else Path(self.tls).read_bytes())
+
+    def _options(self) -> tuple[tuple[str, int | str], ...]:
+        return (*_OPTIONS, ("grpc.ssl_target_name_override", self.tls_name)) if self.tls_name else _OPTIONS
+
+
+def error_of(failure: grpc.RpcError) -> errors.TercetError:
+    trailers = dict(iter(failure.trailing_metadata() or ()))
+    kind = _ERRORS.get(failure.code(), errors.InternalError)
+    return kind(failure.details() or failure.code().name, str(trailers.get("tercet-field", "")))

@@ -1,0 +1,94 @@
+"""The HTTP server: its routes, its start and its end."""
+
+import asyncio
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from tercet_common.settings import Settings
+from tercet_gateway import about
+from tercet_gateway.chat import chat_completion
+from tercet_gateway.completions import completion
+from tercet_gateway.endpoint import Endpoint, Handler
+from tercet_gateway.failures import error_body
+from tercet_gateway.images import Images
+from tercet_gateway.routers import Routers
+from tercet_gateway.rpc import Access
+
+_ROUTES: list[tuple[str, str, Handler]] = [
+    ("POST", "/v1/chat/completions", chat_completion),
+    ("POST", "/v1/completions", completion),
+    ("GET", "/v1/models", about.models),
+    ("GET", "/v1/models/{model:path}", about.model),
+    ("POST", "/tokenize", about.tokenize),
+    ("POST", "/detokenize", about.detokenize),
+    ("GET", "/health", about.health),
+    ("GET", "/live", about.live),
+    ("GET", "/cluster", about.cluster),
+    ("GET", "/metrics", about.metrics),
+]
+_PROBES = ("/health", "/live")
+
+# Longer than clients and load balancers keep an idle connection, so that they never write to one that is closing.
+KEEP_ALIVE_SECONDS = 75
+
+
+async def serve(settings: Settings, listener: socket.socket, routers: Sequence[str], stop: asyncio.Event) -> None:
+    """Serves HTTP on the bound socket until `stop`, then lets the requests in progress finish."""
+    async with aclosing(Routers(routers, Access.of(settings))) as links, aclosing(Images(settings)) as images:
+        config = uvicorn.Config(
+            _application(settings, links, images),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
+        )
+        await _Server(config, stop).serve([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, stop: asyncio.Event) -> None:
+        super().__init__(config)
+        self._stop = stop
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to whoever sets `stop`."""
+        yield
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._stop.is_set()
+
+
+def _application(settings: Settings, routers: Routers, images: Images) -> Starlette:
+    routes = [
+        Route(path, Endpoint(handler, settings, routers, images, needs_key=path not in _PROBES), methods=[method])
+        for method, path, handler in _ROUTES
+    ]
+    cors = Middleware(CORSMiddleware, settings.cors_origin, allow_methods=["*"], allow_headers=["*"])
+    return Starlette(
+        routes=routes, middleware=[cors] if settings.cors_origin else [], exception_handlers={HTTPException: _no_route}
+    )
+
+
+async def _no_route(request: Request, error: Exception) -> JSONResponse:
+    assert isinstance(error, HTTPException)
+    known = ", ".join(f"{method} {path}" for method, path, _ in _ROUTES if "{" not in path)
+    message = f"There is no {request.method} {request.scope['path'][:200]}. There are: {known}."
+    return JSONResponse(error_body(message, "invalid_request_error"), error.status_code, error.headers)
