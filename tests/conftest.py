@@ -6,8 +6,6 @@ import pytest
 
 from tests.support.served import start_cluster
 
-pytest.register_assert_rewrite("tests.support.oracle")
-
 
 def _wanted(item):
     """The shared server that a test runs on, or an empty string."""

@@ -40,7 +40,9 @@ _PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.25, 0.2]}
 
 
 def model_folder(name):
-    """The folder of one of RANDOM_MODELS, or of a trained model on the hub."""
+    """The folder of one of RANDOM_MODELS, or of a trained model on the hub. A folder stands for itself."""
+    if Path(name).is_absolute():
+        return Path(name)
     return _built(name) if name in RANDOM_MODELS else _downloaded(name)
 
 

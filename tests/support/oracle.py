@@ -12,6 +12,7 @@ import io
 import json
 import math
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -39,12 +40,12 @@ def oracle(name):
 
 
 class Oracle:
-    def __init__(self, folder):
+    def __init__(self, folder, dtype=torch.float32):
         self.tokenizer = hf.AutoTokenizer.from_pretrained(folder)
         sees = hasattr(hf.AutoConfig.from_pretrained(folder), "vision_config")
         self.processor = hf.AutoProcessor.from_pretrained(folder) if sees else None
         kind = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM
-        self.model = kind.from_pretrained(folder, dtype=torch.float32).eval()
+        self.model = kind.from_pretrained(folder, dtype=dtype).eval()
         ends = self.model.generation_config.eos_token_id
         self.eos = sorted({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
         self.model.generation_config.eos_token_id = None  # each call names its own
@@ -65,8 +66,8 @@ class Oracle:
             for ours, theirs in zip(expected, nudged, strict=True):
                 assert ours == theirs or abs(ours.score - theirs.score) <= TIE, f"Out of order: {expected}"
         if expected and expected[0].score is not None:
-            scores = [answer.score for answer in expected]
-            assert [choice.score for choice in choices] == pytest.approx(scores, abs=2 * TIE, rel=TIE)
+            ours, theirs = [choice.score for choice in choices], [answer.score for answer in expected]
+            assert ours == pytest.approx(theirs, abs=2 * TIE, rel=TIE), f"Wrong scores: {ours}, not {theirs}"
 
     def generate(self, request, processors=()):
         """The greedy answer `n` times, or the best `n` beams."""
@@ -132,7 +133,11 @@ class Oracle:
             options["length_penalty"] = request.beams.length_penalty
         if request.beams.HasField("early_stopping"):
             options["early_stopping"] = _EARLY_STOPPING[request.beams.early_stopping]
-        output = self._run(inputs, num_beams=width, num_return_sequences=n, output_scores=True, **options)
+        finish = self.model._update_finished_beams
+        if request.grammar.WhichOneof("kind"):
+            finish = functools.partial(self._finish_each_text_once, finish, ends)
+        with mock.patch.object(self.model, "_update_finished_beams", finish):
+            output = self._run(inputs, num_beams=width, num_return_sequences=n, output_scores=True, **options)
         lengths = (output.beam_indices >= 0).sum(1).tolist()
         beams = zip(output.sequences.tolist(), lengths, output.sequences_scores.tolist(), strict=True)
         # A filler's -1e9 has been divided by its length's penalty.
@@ -142,6 +147,28 @@ class Oracle:
             for tokens, length, score in beams
             if length and min(score, score * length**power) > _FILLER
         ]
+
+    def _finish_each_text_once(self, finish, ends, **state):
+        """Tercet's one departure from transformers: under a grammar, beams that spell one text take one place."""
+        start, length = state["decoder_prompt_len"], state["cur_len"] + 1 - state["decoder_prompt_len"]
+        for name in ("is_sent_finished", "beam_scores", "next_token_hits_stopping_criteria"):
+            state[name] = state[name].clone()
+        finished, ending = state["is_sent_finished"][0], state["next_token_hits_stopping_criteria"][0]
+        rivals = []  # score, tokens, the flags that keep it in the running, and its place there
+        for row in finished.nonzero().flatten().tolist():
+            tokens = state["sequences"][0, row, start:][state["beam_indices"][0, row] >= 0]
+            rivals.append((state["beam_scores"][0, row], tokens, finished, row))
+        for row in ending[: state["num_beams"]].nonzero().flatten().tolist():
+            score = state["topk_log_probs"][0, row] / length ** state["length_penalty"]
+            rivals.append((score, state["topk_running_sequences"][0, row, start : start + length], ending, row))
+        texts = set()
+        for _, tokens, flags, row in sorted(rivals, key=lambda rival: -rival[0]):
+            pieces = self.tokenizer.convert_ids_to_tokens([token for token in tokens.tolist() if token not in ends])
+            text = "".join(filter(None, pieces))
+            flags[row] = text not in texts
+            texts.add(text)
+        state["beam_scores"][0, ~finished] = -1e9
+        return finish(**state)
 
     def _options(self, request, ends):
         """The controls that transformers has."""

@@ -10,7 +10,9 @@ Tests with equal set-ups run in a row on one server, and each must leave it clea
 """
 
 import contextlib
+import copy
 import json
+import secrets
 import time
 import urllib.request
 
@@ -31,7 +33,9 @@ class Setup:
         self.model, self.fields = model, fields
 
     def __repr__(self):
-        return "-".join([self.model.rpartition("/")[2], *(f"{k}={v}" for k, v in sorted(self.fields.items()))])
+        """Of characters that `pytest -k` takes."""
+        fields = (f"{name}:{value}".replace(",", "+") for name, value in sorted(self.fields.items()))
+        return "-".join([self.model.rpartition("/")[2], *fields])
 
     def settings(self):
         from tests.support.models import model_folder  # slow to import, and most test files never need it
@@ -60,6 +64,18 @@ class Served:
     def generate_together(self, requests):
         calls = [self.stub.Generate.future(request, timeout=_PATIENCE) for request in requests]
         return [call.result() for call in calls]
+
+    def assert_equals_transformers(self, requests, together=True):
+        """Nothing comes from the cache of an earlier call."""
+        from tests.support.oracle import oracle
+
+        salted = [copy.deepcopy(request) for request in requests]
+        for request in salted:
+            request.cache_salt = secrets.token_hex()
+        responses = self.generate_together(salted) if together else [self.generate(request) for request in salted]
+        for request, response in zip(requests, responses, strict=True):
+            oracle(self.model).check(request, response.choices)
+        return responses
 
     def workers(self):
         """The entries of /cluster."""
