@@ -37,7 +37,7 @@ def serve(config: Path | None, **flags: Any) -> None:
         signal.signal(signal.SIGTERM, lambda *_: cluster.drain())
         print(_banner(cluster, time.monotonic() - began), flush=True)
         if cluster.wait():
-            raise TercetError("Ray's head process died, and the cluster with it.")
+            raise TercetError("One of Ray's own processes died, and the cluster with it.")
 
 
 def _banner(cluster: Cluster, seconds: float) -> str:

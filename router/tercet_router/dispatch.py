@@ -15,6 +15,7 @@ from tercet_common.settings import Settings
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 from tercet_router import links, placement
+from tercet_router.gate import Gate
 from tercet_router.links import Link
 from tercet_router.ticket import Ticket
 
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _IMAGE_BUDGET = 16
 """A router keeps the images of open requests, up to this many times `max_request_bytes`."""
+_DECODED_AHEAD = 48
+"""Requests whose images are decoded before they have KV pages. Pixels take far more room than files."""
 
 
 class Dispatcher:
@@ -32,17 +35,20 @@ class Dispatcher:
         """Empty until workers that match each other can serve a request; their fingerprint is then the cluster's."""
         self.usable: list[Link] = []
         """The workers that take new attempts."""
+        self.encoders: list[Link] = []
         self.text_routes: list[placement.Route] = []
         self.attempts: dict[int, Ticket] = {}
         self.held: dict[Ticket, float] = {}
         """Tickets that no worker can take, and since when."""
+        self.last_attempts = Gate(1)
+        """Requests on their last attempt take turns, so that one that kills workers takes no other with it."""
+        self.decoded_images = Gate(_DECODED_AHEAD)
         self._members = members
         self._links: dict[str, Link] = {}
-        self._tickets: set[Ticket] = set()
-        self._isolated: dict[Ticket, None] = {}
+        self._tickets: dict[Ticket, float] = {}
         self._image_bytes = 0
         self._may_encode = "e" in (settings.workers or "e").lower()
-        self._now = 0.0
+        self._now = self._last_loss = 0.0
 
         self.registry = CollectorRegistry()
         self.retries = Counter("tercet_retries", "Attempts given up for a new one.", ["cause"], registry=self.registry)
@@ -59,8 +65,8 @@ class Dispatcher:
         asking = asyncio.ensure_future(self._members())
         try:
             while True:
-                await asyncio.sleep(_POLL_SECONDS)
                 self.tick(time.monotonic())
+                await asyncio.sleep(_POLL_SECONDS)
                 if not asking.done():
                     continue
                 streams = {address: stream for address, stream in streams.items() if not stream.done()}
@@ -98,13 +104,13 @@ class Dispatcher:
         if len(self._tickets) >= self.settings.max_requests:
             raise OverloadedError(f"The server has {len(self._tickets)} requests, its --max-requests. Try again soon.")
         ticket = Ticket(self, request_id)
-        self._tickets.add(ticket)
+        self._tickets[ticket] = self._now
         return ticket
 
     # For tickets.
 
     def close(self, ticket: Ticket) -> None:
-        self._tickets.remove(ticket)
+        del self._tickets[ticket]
         self._image_bytes -= ticket.image_bytes
 
     def admit_images(self, ticket: Ticket, size: int) -> None:
@@ -116,18 +122,7 @@ class Dispatcher:
         ticket.image_bytes += size
 
     def hold(self, ticket: Ticket) -> None:
-        self.held.setdefault(ticket, self._now)
-
-    def isolate(self, ticket: Ticket) -> bool:
-        """Requests on their last attempt take turns, so that one that kills workers takes no other with it."""
-        self._isolated[ticket] = None
-        return next(iter(self._isolated)) is ticket
-
-    def end_isolation(self, ticket: Ticket) -> None:
-        if ticket in self._isolated:
-            del self._isolated[ticket]
-            if self._isolated:
-                next(iter(self._isolated)).advance()
+        self.held.setdefault(ticket, max(self._tickets[ticket], self._last_loss))
 
     # For links.
 
@@ -165,6 +160,7 @@ class Dispatcher:
         if self._links.get(link.id) is not link:
             return
         del self._links[link.id]
+        self._last_loss = self._now
         for other in self._links.values():
             other.report_lost(link)
         self._survey()
@@ -215,7 +211,7 @@ class Dispatcher:
 
     def _survey(self) -> None:
         usable = self.usable = [link for link in self._links.values() if link.paired and link.status.state == "ready"]
-        encoders = placement.with_role(usable, "e") if self.facts.model.encoder_decoder else [None]
-        self.text_routes = placement.routes(usable, encoders)
+        self.encoders = [link for link in placement.with_role(usable, "e") if placement.routes(usable, [link])]
+        self.text_routes = placement.routes(usable, self.encoders if self.facts.model.encoder_decoder else [None])
         for ticket in list(self.held):
             ticket.advance()

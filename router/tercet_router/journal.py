@@ -23,25 +23,20 @@ class Journal:
             self._finished.add(choice)
         return True
 
-    def resume(self, job: pb.Job, card: pb.Card) -> None:
+    def resume(self, job: pb.Job, model: pb.ModelFacts) -> None:
         """Turn a copy of the request's job into that of its next attempt."""
         self._repeats = {}
         if not self._tokens:
             return
         job.prompt.ClearField("logprobs")
-        if self._fits_in_prompt(job, card):
+        scored = job.HasField("beams") or job.HasField("score_length_penalty")  # which takes every token's logprob
+        if job.n <= 1 and not (scored or model.encoder_decoder or self._finished):
             job.prompt.tokens.extend(self._tokens[0])
             job.resumed = len(self._tokens[0])
             return
         for choice in range(1 if job.HasField("beams") else job.n):
             job.forced.append(api.TokenIds(ids=self._tokens[choice]))
             self._repeats[choice] = len(self._tokens[choice])
-
-    def _fits_in_prompt(self, job: pb.Job, card: pb.Card) -> bool:
-        """A score needs every token's log-probability, and moving the prompt's end can cost a page."""
-        if job.n > 1 or job.HasField("beams") or job.HasField("score_length_penalty") or card.model.encoder_decoder:
-            return False
-        return not self._finished and len(job.prompt.tokens) + job.max_tokens + 4 * card.page_tokens <= card.kv_tokens
 
     def _trim(self, report: pb.Tokens) -> bool:
         choice = report.choice

@@ -37,10 +37,9 @@ def with_role(links: Sequence[Link], role: str) -> list[Link]:
     return [link for link in links if role in link.roles]
 
 
-def choose_encoder(links: Sequence[Link], describe: pb.Describe) -> Link | None:
-    encoders = [encoder for encoder in with_role(links, "e") if routes(links, [encoder])]
-    if len(encoders) < 2:
-        return encoders[0] if encoders else None
+def choose_encoder(encoders: Sequence[Link], describe: pb.Describe) -> Link:
+    if len(encoders) == 1:
+        return encoders[0]
     keys = [hash((image.data, describe.cache_salt)) for image in describe.images]
     best = min(encoders, key=lambda e: _load(e) + _IMAGE_PRICE * sum(key not in e.remembered for key in keys))
     _remember(best, keys)

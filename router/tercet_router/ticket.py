@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_CRASHES = 3
-"""Workers that may die under a request with no new token in between."""
+"""Workers of the same roles that may die under a request with no new token in between."""
 MOST_LOSSES = 16
 """Attempts that a request may lose in all, to dead workers and failed transfers."""
 MOST_UNREAD = 1024
@@ -45,7 +45,8 @@ class Ticket:
         self._journal = Journal()
         self._unread: list[pb.Tokens] = []
         self._most_unread = MOST_UNREAD
-        self._crashes = self._losses = 0
+        self._crashes: list[str] = []
+        self._losses = 0
         self._accepted = self._decoding = self._paused = self._over = False
         self._error: TercetError | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -89,7 +90,8 @@ class Ticket:
         if self._over or self._paused:
             return
         dispatcher = self._dispatcher
-        if self._crashes == MOST_CRASHES - 1 and not dispatcher.isolate(self):
+        if self._most_crashes() == MOST_CRASHES - 1 and not dispatcher.last_attempts.enter(self):
+            dispatcher.decoded_images.leave(self)  # the request whose turn it is may need the place
             return
         if self._describe and not (self.attempt and self.attempt.encoder):
             self._place_images(self._describe)
@@ -103,8 +105,8 @@ class Ticket:
         if not self._journal.record(report):
             return
         if self._crashes:
-            self._crashes = 0
-            self._dispatcher.end_isolation(self)
+            self._crashes.clear()
+            self._dispatcher.last_attempts.leave(self)
         self._unread.append(report)
         if report.last and self._job:
             report.cached_tokens = min(report.cached_tokens, len(self._job.prompt.tokens) - 1)
@@ -124,6 +126,7 @@ class Ticket:
             self.advance()
         elif kind == "accepted":
             self._accepted = True
+            self._dispatcher.decoded_images.leave(self)
         elif kind == "prompt_scores":
             self.prompt_logprobs = signal.prompt_scores.logprobs
         elif kind == "failed":
@@ -133,9 +136,9 @@ class Ticket:
     def on_lost(self, link: Link) -> None:
         """A worker that the attempt needs is gone."""
         if self.attempt and link in self.attempt.reached and link.status.state != "draining":
-            self._crashes += 1
+            self._crashes.append(link.roles)
             self._losses += 1
-        if self._crashes >= MOST_CRASHES:
+        if self._most_crashes() >= MOST_CRASHES:
             self.fail(InternalError(f"{MOST_CRASHES} workers in a row died while serving this request."))
         else:
             self._retry("worker_lost", f"worker {link.id} was lost")
@@ -144,6 +147,9 @@ class Ticket:
         self._error = error
         self._finish()
         self._wake()
+
+    def _most_crashes(self) -> int:
+        return max(map(self._crashes.count, self._crashes), default=0)
 
     def _on_failed(self, sender: Link, failed: pb.Failed) -> None:
         if failed.cause == pb.Failed.PREEMPTED:
@@ -166,10 +172,14 @@ class Ticket:
         self.advance()
 
     def _place_images(self, describe: pb.Describe) -> None:
-        if encoder := placement.choose_encoder(self._dispatcher.usable, describe):
-            self._open_attempt().describe(encoder, describe)
+        dispatcher = self._dispatcher
+        if not dispatcher.encoders:
+            dispatcher.hold(self)
+            dispatcher.decoded_images.leave(self)
+        elif dispatcher.decoded_images.enter(self):
+            self._open_attempt().describe(placement.choose_encoder(dispatcher.encoders, describe), describe)
         else:
-            self._dispatcher.hold(self)
+            dispatcher.held.pop(self, None)
 
     def _place_job(self, original: pb.Job) -> None:
         dispatcher = self._dispatcher
@@ -178,7 +188,7 @@ class Ticket:
         if options:
             job = pb.Job()
             job.CopyFrom(original)
-            self._journal.resume(job, dispatcher.facts)
+            self._journal.resume(job, dispatcher.facts.model)
             route, tokens = placement.choose_route(options, job.prompt, dispatcher.settings.prefix_cache)
             (self.attempt or self._open_attempt()).start(route, job, tokens)
         elif encoder:  # its partners have gone since it was chosen
@@ -203,7 +213,8 @@ class Ticket:
         self._over = True
         self._end_attempt()
         self._dispatcher.held.pop(self, None)
-        self._dispatcher.end_isolation(self)
+        self._dispatcher.last_attempts.leave(self)
+        self._dispatcher.decoded_images.leave(self)
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

@@ -34,6 +34,8 @@ _LONGEST_BACK_OFF = 16
 
 
 class Service:
+    """No method may be a coroutine: Ray would then run all of them off the main thread."""
+
     def __init__(self, plan: Plan, name: str) -> None:
         self._plan = plan
         self._name = name
@@ -48,7 +50,7 @@ class Service:
         for package in ("tercet", "tercet_core", "tercet_router", "tercet_gateway"):
             logging.getLogger(package).setLevel(logging.INFO)
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
-        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._restarted = False
         threading.Thread(target=self._live, name=name, daemon=True).start()
 
     def address(self) -> str | TercetError | None:
@@ -91,6 +93,7 @@ class Service:
         """Wait longer after each short life in a row. Ray's key-value store remembers the last one."""
         key = f"tercet/lives/{self._name}"
         born, short_lives = json.loads(internal_kv._internal_kv_get(key) or "[0, 0]")
+        self._restarted = bool(born)
         short_lives = short_lives + 1 if time.time() - born < _STEADY_SECONDS else 0
         delay = min(0.25 * 2**short_lives, _LONGEST_BACK_OFF) if short_lives else 0
         internal_kv._internal_kv_put(key, json.dumps([time.time() + delay, min(short_lives, 8)]))
@@ -110,6 +113,8 @@ class Worker(Service):
         super().__init__(plan, seat.name)
 
     def _serve(self) -> None:
+        if self._seat.gpu is None:  # or an idle worker's threads would spin on the cores that a busy one needs
+            os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         gc.disable()  # importing torch and transformers would set off hundreds of collections that free nothing
         from tercet.compose import build_worker
         from tercet_common.port import Port
@@ -138,39 +143,40 @@ class Router(Service):
         return asyncio.run_coroutine_threadsafe(look(), self._loop).result()
 
     def _serve(self) -> None:
-        uvloop.run(self._route())
-
-    async def _route(self) -> None:
+        from tercet_router.dispatch import Dispatcher
         from tercet_router.server import serve
 
-        from tercet_router.dispatch import Dispatcher
+        settings = self._plan.settings
 
         def started(port: int) -> None:
             gc.freeze()
             self._address.set_result(f"{local_host(settings.host)}:{port}")
 
-        settings = self._plan.settings
-        self._loop = asyncio.get_running_loop()
-        self._dispatcher = Dispatcher(settings, _Directory().addresses)
-        linking = asyncio.create_task(self._dispatcher.run())
-        await serve(settings, self._plan.folder, self._dispatcher, started, self._stop_event())
-        linking.cancel()
+        async def route() -> None:
+            self._loop = asyncio.get_running_loop()
+            self._dispatcher = Dispatcher(settings, _Directory().addresses)
+            linking = asyncio.create_task(self._dispatcher.run())
+            await serve(settings, self._plan.folder, self._dispatcher, started, self._stop_event())
+            linking.cancel()
+
+        uvloop.run(route())
 
 
 class Gateway(Service):
     def _serve(self) -> None:
-        uvloop.run(self._listen())
-
-    async def _listen(self) -> None:
         from tercet_gateway.server import serve
 
         settings = self._plan.settings
         host = local_host(settings.host)
-        with bind(settings.host, settings.port) as listener:
-            listener.listen(socket.SOMAXCONN)
-            gc.freeze()
-            self._address.set_result(f"{host}:{settings.port}")
-            await serve(settings, listener, [f"{host}:{settings.grpc_port}"], self._stop_event())
+
+        async def listen() -> None:
+            with bind(settings.host, settings.port) as listener:
+                listener.listen(socket.SOMAXCONN)
+                gc.freeze()
+                self._address.set_result(f"{host}:{settings.port}")
+                await serve(settings, listener, [f"{host}:{settings.grpc_port}"], self._stop_event())
+
+        uvloop.run(listen())
 
 
 class _Directory:

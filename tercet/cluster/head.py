@@ -9,6 +9,7 @@ import ctypes
 import logging
 import os
 import queue
+import secrets
 import shutil
 import signal
 import sys
@@ -39,6 +40,8 @@ def ray_environment(home: Path) -> dict[str, str]:
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # pools are sized to fill memory; that is no reason to kill a worker
         "RAY_DEDUP_LOGS": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
 
 
@@ -107,9 +110,10 @@ def _drain(services: list[Any], seconds: float) -> None:
             process = psutil.Process(ray.get(service.drain.remote(), timeout=2))
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.02)
+            ray.kill(service)  # or it would be started again
 
 
-def _tear_down(home: Path) -> NoReturn:
+def _tear_down(home: Path, code: int) -> NoReturn:
     """This process adopts its orphans, so nothing escapes by losing its parent."""
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
@@ -120,14 +124,14 @@ def _tear_down(home: Path) -> NoReturn:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
     shutil.rmtree(home, ignore_errors=True)
-    os._exit(0)
+    os._exit(code)
 
 
-def _bury_orphans(own: set[int]) -> None:
+def _bury_orphans(own: list[psutil.Process]) -> None:
     """End the helper processes of dead workers: all children but Ray's `own`."""
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error, ChildProcessError):
-            if child.pid not in own:
+            if child not in own:
                 child.kill()
                 os.waitpid(child.pid, os.WNOHANG)
 
@@ -141,13 +145,14 @@ def main() -> None:
             while (order := owner.recv()) is not STOP:
                 plans.put(order)
         logging.disable()
-        _tear_down(home)
+        _tear_down(home, 0)
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     threading.Thread(target=listen, daemon=True).start()
     try:
         _start_ray(home)
-        own = {child.pid for child in psutil.Process().children()}
+        own = psutil.Process().children()
+        vital = [process for process in own if process.name() in ("gcs_server", "raylet")]
         plan = plans.get()
         services = _start_actors(plan, owner)
         draining = threading.Event()
@@ -155,8 +160,11 @@ def main() -> None:
         owner.send(READY)
         while not draining.wait(2):
             _bury_orphans(own)
+            if any(process.status() == psutil.STATUS_ZOMBIE for process in vital):
+                _tear_down(home, 1)
         _drain(services, plan.settings.drain_timeout + 1)
+        _tear_down(home, 0)
     except Exception as error:
         owner.send(error if isinstance(error, TercetError) else StartError(f"Ray failed: {error!r}"))
     finally:
-        _tear_down(home)
+        _tear_down(home, 1)

@@ -166,5 +166,5 @@ def serve(model: str | os.PathLike[str], **settings: Any) -> Iterator["Client"]:
     from tercet.config import make_settings
 
     chosen = make_settings({"model": os.fspath(model), "port": 0, "grpc_port": 0, **settings})
-    with Cluster(chosen) as cluster, Client(cluster.grpc_address, api_key=chosen.api_key) as client:
+    with Cluster(chosen) as cluster, Client.of(cluster.settings, cluster.grpc_address) as client:
         yield client
