@@ -22,7 +22,9 @@ class Vocabulary:
         self.pieces = [b""] * (max(ids.values()) + 1)
         for text, token in ids.items():
             if token in added:
-                self.pieces[token] = text.replace("\u2581", " ").encode() if text.strip("\u2581") == "" else text.encode()
+                self.pieces[token] = (
+                    text.replace("\u2581", " ").encode() if text.strip("\u2581") == "" else text.encode()
+                )
             elif "ByteLevel" in steps:
                 self.pieces[token] = text.translate(_TO_LATIN_1).encode("latin-1", "replace")
             elif "ByteFallback" in steps and (byte := _BYTE_TOKEN.fullmatch(text)):
@@ -37,3 +39,8 @@ class Vocabulary:
 
     def spelling(self, skip_special: bool) -> list[bytes]:
         return self.plain_pieces if skip_special else self.pieces
+
+    def widen(self, size: int) -> None:
+        """Lets ids up to `size` that the tokenizer lacks spell nothing."""
+        for pieces in (self.pieces, self.plain_pieces):
+            pieces += [b""] * (size - len(pieces))
