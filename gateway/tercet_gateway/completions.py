@@ -2,19 +2,19 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
-from typing import Any, Literal, Required, TypeVar
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal, Required
 
 from tercet_gateway import replies
 from tercet_gateway.exchange import Body, Events, Exchange
 from tercet_gateway.parsing import Checker, Count, Json, Many, TokenId, refusal
 from tercet_gateway.routers import Stream
+from tercet_gateway.tasks import gather
 from tercet_proto import inference_pb2 as pb
 
 MAX_PROMPTS = 1024
 DEFAULT_MAX_TOKENS = 16
 
-T = TypeVar("T")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
@@ -43,12 +43,12 @@ async def completion(fields: Json, exchange: Exchange) -> Json | Events:
     head = replies.envelope("text_completion", f"cmpl-{shared.request_id}", exchange)
 
     if body.get("stream"):
-        streams = await _all(exchange.stream(request) for request in requests)
+        streams = await gather(exchange.stream(request) for request in requests)
         chunks = replies.Chunks(head, body)
         events = [writer.events(stream, chunks) for writer, stream in zip(writers, streams, strict=True)]
         return _then_end(events[0] if len(events) == 1 else _merge(events, exchange), writers, chunks)
 
-    responses = await _all(exchange.generate(request) for request in requests)
+    responses = await gather(exchange.generate(request) for request in requests)
     head["choices"] = [choice for writer, whole in zip(writers, responses, strict=True) for choice in writer.add(whole)]
     return head | {"usage": replies.usage_of(response.usage for response in responses)}
 
@@ -140,19 +140,6 @@ def _spelling(entry: pb.Logprob) -> str:
         return entry.piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.piece)
-
-
-async def _all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results in order. The first failure cancels the rest."""
-    calls = list(work)
-    if len(calls) == 1:
-        return [await calls[0]]
-    tasks = [asyncio.create_task(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def _merge(sources: list[Events], exchange: Exchange) -> Events:

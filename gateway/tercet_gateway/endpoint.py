@@ -29,7 +29,7 @@ _EVENTS = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cach
 
 @dataclass
 class Endpoint:
-    """An ASGI application. It writes to the connection itself, since a streamed token has only microseconds to spend."""
+    """An ASGI application. It writes its reply itself, since a streamed token has only microseconds to spend."""
 
     handler: Handler
     settings: Settings

@@ -15,6 +15,7 @@ from aiohttp.abc import AbstractResolver
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
 from tercet_gateway.parsing import refusal
+from tercet_gateway.tasks import gather
 
 FETCH_SECONDS = 10
 MAX_REDIRECTS = 3
@@ -64,12 +65,7 @@ class Images:
         if len(urls) > (limit := self._settings.max_images):
             raise refusal(list(urls)[limit], f"a request may have at most {limit} images (--max-images).")
         budget = _Budget(self._settings.max_request_bytes)
-        tasks = [asyncio.create_task(self._load(field, url.strip(), budget)) for field, url in urls.items()]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        return await gather(self._load(field, url.strip(), budget) for field, url in urls.items())
 
     async def _load(self, field: str, url: str, budget: _Budget) -> bytes:
         try:

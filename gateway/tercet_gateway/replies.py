@@ -7,9 +7,8 @@ import orjson
 
 from tercet_gateway.exchange import Body, Exchange
 from tercet_gateway.parsing import Json
+from tercet_gateway.rpc import FINISH_REASONS
 from tercet_proto import inference_pb2 as pb
-
-FINISH_REASONS = {pb.UNFINISHED: None, pb.STOP: "stop", pb.LENGTH: "length", pb.TOOL_CALLS: "tool_calls"}
 
 
 def envelope(kind: str, reply_id: str, exchange: Exchange) -> Json:

@@ -7,6 +7,9 @@ import grpc
 
 from tercet_common import errors
 from tercet_common.settings import Settings
+from tercet_proto import inference_pb2 as pb
+
+FINISH_REASONS = {pb.UNFINISHED: None, pb.STOP: "stop", pb.LENGTH: "length", pb.TOOL_CALLS: "tool_calls"}
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),

@@ -1,0 +1,93 @@
+"""What the Python client returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import orjson
+from pydantic import BaseModel
+
+from tercet_gateway.rpc import FINISH_REASONS
+from tercet_proto import inference_pb2 as pb
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Choice(Generic[T]):
+    """One answer or, in a stream, the next piece of the answer with this index."""
+
+    index: int
+    text: str
+    tokens: list[int]
+    finish_reason: str | None
+    score: float | None
+    reasoning: str
+    tool_calls: Sequence[pb.ToolCall]
+    logprobs: Sequence[pb.Logprob]
+    _schema: Any
+
+    @classmethod
+    def of(cls, choice: pb.Choice, schema: Any) -> "Choice[Any]":
+        score = choice.score if choice.HasField("score") else None
+        reason = FINISH_REASONS[choice.finish_reason]
+        return cls(
+            choice.index,
+            choice.text,
+            choice.tokens[:],
+            reason,
+            score,
+            choice.reasoning,
+            choice.tool_calls,
+            choice.logprobs,
+            schema,
+        )
+
+    @property
+    def parsed(self) -> T:
+        """The text as an instance of the pydantic model given as `schema`, or else as plain JSON."""
+        if self.finish_reason == "length":
+            raise ValueError("The answer was cut off before its end; raise max_tokens.")
+        if isinstance(self._schema, type) and issubclass(self._schema, BaseModel):
+            return self._schema.model_validate_json(self.text)  # type: ignore[return-value]
+        return orjson.loads(self.text)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply(Generic[T]):
+    """A whole answer, or one piece of a stream. Beams come best first."""
+
+    request_id: str
+    choices: list[Choice[T]]
+    usage: pb.Usage
+    prompt_logprobs: Sequence[pb.Logprob]
+
+    @classmethod
+    def of(cls, response: pb.GenerateResponse, schema: Any) -> "Reply[Any]":
+        choices = [Choice.of(choice, schema) for choice in response.choices]
+        return cls(response.request_id, choices, response.usage, response.prompt_logprobs)
+
+    @property
+    def text(self) -> str:
+        """The text of choice 0."""
+        return "".join(choice.text for choice in self.choices if choice.index == 0)
+
+    @property
+    def parsed(self) -> T:
+        return self.choices[0].parsed
+
+    @property
+    def tool_calls(self) -> Sequence[pb.ToolCall]:
+        return [call for choice in self.choices if choice.index == 0 for call in choice.tool_calls]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """Choice 0 as a message, to be added to a conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text, "reasoning": self.choices[0].reasoning, "tool_calls": calls}
+
+    def __str__(self) -> str:
+        return self.text
