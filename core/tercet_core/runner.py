@@ -11,7 +11,7 @@ from tercet_core.batch import AXES, Batch, Chunk, Layout, Span, Token
 from tercet_core.devices import runs_triton, staged, upload
 from tercet_core.kernels.attention import Attention, TorchAttention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
-from tercet_core.models.decoder import Decoder, Step
+from tercet_core.models.decoder import LanguageModel, Step
 from tercet_core.pages import PAGE
 
 # Past the last size a step lasts long enough to hide its launches.
@@ -19,7 +19,9 @@ _GRAPH_SIZES = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(25
 
 
 class Runner:
-    def __init__(self, model: Decoder, kv: Tensor, embeddings: Tensor | None, max_rows: int, padded: bool) -> None:
+    def __init__(
+        self, model: LanguageModel, kv: Tensor, embeddings: Tensor | None, max_rows: int, padded: bool
+    ) -> None:
         """`kv` is [pages, *model.page_shape]; `embeddings` is [pages, PAGE, planes, hidden]."""
         self.model = model
         self.kv = kv
@@ -80,8 +82,7 @@ class Runner:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for size in reversed(self._sizes):  # the smaller graphs then fit in the memory of the first
-                if size == self._sizes[-1]:
-                    self._run_padded(size, nothing)  # cuBLAS sets up this stream's workspace
+                self._run_padded(size, nothing)  # nothing may be compiled or loaded during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 self._run_padded(size, nothing)

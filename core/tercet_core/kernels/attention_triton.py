@@ -132,7 +132,7 @@ class TritonAttention:
         return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["parents"])
 def _attend(
     rotated: tl.tensor,
     cache: tl.tensor,

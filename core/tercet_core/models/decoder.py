@@ -26,9 +26,32 @@ class Step:
     attention: Attention
     caches: list[Tensor]  # one a layer
     beat: Callable[[], None]
+    cross_attention: Attention | None = None  # an encoder-decoder's, over the prompt; `attention` then has the tails
     wanted: Tensor | None = None  # the tokens whose hidden rows are returned; default: all
     embedded: Tensor | None = None  # [n]: the tokens that stand for an embedding
     embeddings: Tensor | None = None  # [n, planes, hidden]: plane 0 is the input, plane i is added after i layers
+
+
+class LanguageModel:
+    """What the step loop needs of a model."""
+
+    heads: Heads
+    depth: int
+    hidden: int
+    width: int
+    """Of the logits, which may be more than the tokenizer has ids."""
+    cross_attends = False
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        """A page is contiguous across layers, and so is each KV head's share of it."""
+        return (self.heads.kv, self.depth, PAGE, 2, self.heads.size)
+
+    def forward(self, step: Step) -> Tensor:
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 def heads_of(config: Any) -> Heads:
@@ -70,15 +93,13 @@ class Layer:
         return self._mlp.down.add_to(x, self._mlp.inner(x, self._before_mlp))
 
 
-class Decoder:
+class Decoder(LanguageModel):
     def __init__(
         self, config: Any, weights: Weights, body: str, tied: bool, head_norms: bool = False, axes: Tensor | None = None
     ) -> None:
         """`body` is the prefix of all weights but the head's."""
         self.heads = heads_of(config)
-        self.hidden: int = config.hidden_size
-        self.width: int = config.vocab_size
-        """Of the logits, which may be more than the tokenizer has ids."""
+        self.depth, self.hidden, self.width = config.num_hidden_layers, config.hidden_size, config.vocab_size
         own = weights.under(body)
         self._table = own.take("embed_tokens.weight", self.width, self.hidden)
         self._rotary = Rotary(config, self.heads.size, weights.device, axes)
@@ -86,11 +107,6 @@ class Decoder:
         self._norm = Norm(own.take("norm.weight", self.hidden), config.rms_norm_eps)
         shared = tied and not weights.has("lm_head.weight")
         self._head = Linear(self._table if shared else weights.take("lm_head.weight", self.width, self.hidden))
-
-    @property
-    def page_shape(self) -> tuple[int, ...]:
-        """A page is contiguous across layers, and so is each KV head's share of it."""
-        return (self.heads.kv, len(self._layers), PAGE, 2, self.heads.size)
 
     def forward(self, step: Step) -> Tensor:
         x = F.embedding(step.ids, self._table)

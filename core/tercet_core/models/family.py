@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from tercet_common.errors import InvalidRequestError, StartError
 from tercet_core.models import families
 from tercet_core.models.blocks import check_rope
-from tercet_core.models.decoder import Decoder
+from tercet_core.models.decoder import LanguageModel
 from tercet_core.models.vision import Picture, Tower
 from tercet_core.models.weights import Weights
 from tercet_proto import workers_pb2 as pb
@@ -35,7 +35,8 @@ class Family:
     def __init__(self, config: Any) -> None:
         self.config = config
         self.text = config.get_text_config()
-        check_rope(self.text)
+        if not config.is_encoder_decoder:
+            check_rope(self.text)
 
     @property
     def context(self) -> int:
@@ -46,7 +47,7 @@ class Family:
         )
         return max(self.text.max_position_embeddings, int(stretched))
 
-    def decoder(self, weights: Weights) -> Decoder:
+    def decoder(self, weights: Weights) -> LanguageModel:
         raise NotImplementedError
 
     def positions(self, length: int, images: Sequence[pb.ImageLayout]) -> np.ndarray:
@@ -58,11 +59,18 @@ class Family:
         return np.arange(len(tokens), dtype=np.int32)
 
 
-class VisionFamily(Family):
+class TowerFamily(Family):
+    """A model with something to encode."""
+
     tower_weights: ClassVar[str]
-    """A regular expression for the names of the weights that the encoder holds."""
+    """A regular expression for the names of the weights that only the encoder holds."""
     planes = 1
 
+    def tower(self, weights: Weights, processor: Any) -> Tower:
+        raise NotImplementedError
+
+
+class VisionFamily(TowerFamily):
     @property
     def marker(self) -> int:
         """The token that a chat template writes for an image."""
@@ -72,9 +80,6 @@ class VisionFamily(Family):
     def placeholder(self) -> int:
         """The token that stands for an embedding."""
         return self.config.image_token_id
-
-    def tower(self, weights: Weights, processor: Any) -> Tower:
-        raise NotImplementedError
 
     def prepare(self, processor: Any, image: Image, low_detail: bool, options: Mapping[str, Any]) -> Picture:
         """Runs in a helper process. `options` come from the request, unchecked."""

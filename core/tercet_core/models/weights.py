@@ -70,6 +70,11 @@ class Weights:
             raise StartError(f"The weight {stored} has shape {tuple(tensor.shape)}, but the config calls for {shape}.")
         return tensor.to(self.device).to(self.dtype)
 
+    def skip(self, *names: str) -> None:
+        """These may be there, as copies of others or as leftovers of training."""
+        for name in names:
+            self._taken.setdefault(self._prefix + name, 0)
+
     def bytes_taken(self) -> int:
         return sum(self._taken.values())
 
