@@ -341,16 +341,18 @@ class GetModelRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "max_model_len", "takes_images", "default_sampling")
+    __slots__ = ("name", "max_model_len", "takes_images", "default_sampling", "encoder_decoder")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_model_len: int
     takes_images: bool
     default_sampling: Sampling
-    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., takes_images: _Optional[bool] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    encoder_decoder: bool
+    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., takes_images: _Optional[bool] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., encoder_decoder: _Optional[bool] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
     __slots__ = ()
