@@ -230,10 +230,12 @@ class Prefill(_message.Message):
     def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., encoder: _Optional[str] = ..., pages_present: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Embed(_message.Message):
-    __slots__ = ("images",)
+    __slots__ = ("images", "source")
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     images: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, images: _Optional[_Iterable[int]] = ...) -> None: ...
+    source: ImageLayout
+    def __init__(self, images: _Optional[_Iterable[int]] = ..., source: _Optional[_Union[ImageLayout, _Mapping]] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("pages", "index", "lease", "handoff")
