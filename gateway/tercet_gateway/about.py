@@ -3,7 +3,6 @@
 import time
 from typing import Required
 
-from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from tercet_common.errors import NotFoundError, UnavailableError
@@ -15,7 +14,6 @@ from tercet_proto import inference_pb2 as pb
 _STARTED = int(time.time())
 
 
-@with_config(ConfigDict(extra="forbid"))
 class _TokenizeBody(ChatOptions, ToolOptions, total=False):
     model: str
     prompt: str
@@ -24,7 +22,6 @@ class _TokenizeBody(ChatOptions, ToolOptions, total=False):
     return_token_strs: bool
 
 
-@with_config(ConfigDict(extra="forbid"))
 class _DetokenizeBody(TypedDict, total=False):
     model: str
     tokens: Required[Many[TokenId]]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal, Required
 
+from tercet_common.settings import Settings
 from tercet_gateway import replies
 from tercet_gateway.exchange import Body, Events, Exchange
 from tercet_gateway.parsing import Checker, Count, Json, Many, TokenId, refusal
@@ -31,14 +32,15 @@ _check = Checker(CompletionBody)
 async def completion(fields: Json, exchange: Exchange) -> Json | Events:
     body = _check(fields)
     shared = await exchange.request(body)
-    shared.max_tokens = body.get("max_tokens", DEFAULT_MAX_TOKENS)
+    if "max_tokens" not in body and not (await exchange.routers.model()).encoder_decoder:
+        shared.max_tokens = max(DEFAULT_MAX_TOKENS, body.get("min_tokens", 0))
     shared.echo = body.get("echo", False) or body.get("return_token_ids", False)
     if "logprobs" in body:
         shared.logprobs = body["logprobs"]
         if body.get("echo") and "prompt_logprobs" not in body:
             shared.prompt_logprobs = body["logprobs"]
             exchange.field_names["prompt_logprobs"] = "logprobs"
-    requests = _requests(shared, body["prompt"])
+    requests = _requests(shared, body["prompt"], exchange.settings)
     writers = [_Writer(body, number * body.get("n", 1)) for number in range(len(requests))]
     head = replies.envelope("text_completion", f"cmpl-{shared.request_id}", exchange)
 
@@ -53,10 +55,12 @@ async def completion(fields: Json, exchange: Exchange) -> Json | Events:
     return head | {"usage": replies.usage_of(response.usage for response in responses)}
 
 
-def _requests(shared: pb.GenerateRequest, given: Any) -> list[pb.GenerateRequest]:
+def _requests(shared: pb.GenerateRequest, given: Any, settings: Settings) -> list[pb.GenerateRequest]:
     prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-    if len(prompts) > MAX_PROMPTS:
-        raise refusal("prompt", f"a request may have at most {MAX_PROMPTS} prompts.")
+    if len(prompts) > (limit := min(MAX_PROMPTS, settings.max_requests)):
+        raise refusal("prompt", f"a request may have at most {limit} prompts.")
+    if len(prompts) * shared.ByteSize() > settings.max_request_bytes:
+        raise refusal("prompt", "with a copy of the other fields each, these prompts are past --max-request-bytes.")
     requests = []
     for prompt in prompts:
         if isinstance(prompt, str):

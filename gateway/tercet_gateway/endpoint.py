@@ -40,7 +40,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(b"x-request-id", b"")
         request_id = given.decode() if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex()
-        exchange = Exchange(self.routers, self.images, request_id)
+        exchange = Exchange(self.settings, self.routers, self.images, request_id)
         try:
             async with asyncio.timeout(None) as hang_up:
                 with exchange.cleanup:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
+from tercet_common.settings import Settings
 from tercet_gateway.formats import Formats, grammar_of
 from tercet_gateway.images import Images
 from tercet_gateway.messages import ChatBuilder
@@ -17,6 +18,8 @@ from tercet_proto import inference_pb2 as pb
 
 Events = AsyncIterator[bytes]
 """Server-sent events, ready for the wire."""
+
+_FIELD_NAMES = {"forced_first_token": "forced_bos_token_id", "forced_last_token": "forced_eos_token_id"}
 
 
 class _StreamOptions(TypedDict, total=False):
@@ -50,13 +53,14 @@ class Body(Options, Formats, total=False):
 
 @dataclass
 class Exchange:
+    settings: Settings
     routers: Routers
     images: Images
     request_id: str
     model: str = ""
     timeout: float | None = None
     # What the fields that a router may blame are called in this request.
-    field_names: dict[str, str] = field(default_factory=dict)
+    field_names: dict[str, str] = field(default_factory=_FIELD_NAMES.copy)
     # Runs when the exchange ends, however it ends.
     cleanup: ExitStack = field(default_factory=ExitStack)
 
@@ -68,8 +72,7 @@ class Exchange:
         request.model = body.get("model", "")
         request.request_id = body.get("request_id", self.request_id)
         if asked := grammar_of(body):
-            self.field_names["grammar"] = asked[0]
-            request.grammar.CopyFrom(asked[1])
+            self.constrain(request, *asked)
         if body.get("use_beam_search"):
             request.beams.CopyFrom(beams_of(body, body.get("best_of")))
             return request
@@ -79,6 +82,12 @@ class Exchange:
         if "temperature" not in body and not model.default_sampling.HasField("temperature"):
             request.sampling.temperature = 1
         return request
+
+    def constrain(self, request: pb.GenerateRequest, name: str, grammar: pb.Grammar) -> None:
+        if request.HasField("grammar"):
+            raise refusal(name, f"cannot be combined with {self.field_names['grammar']}; give one constraint.")
+        request.grammar.CopyFrom(grammar)
+        self.field_names["grammar"] = self.field_names[str(grammar.WhichOneof("kind"))] = name
 
     async def load_images(self, chat: ChatBuilder) -> None:
         if chat.urls:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from tercet_gateway.parsing import Checker, Json, Many, json_text, refusal
@@ -19,7 +19,6 @@ class Formats(TypedDict, total=False):
     guided_grammar: str
 
 
-@with_config(ConfigDict(extra="forbid"))
 class _ResponseFormat(TypedDict, total=False):
     type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf", "structural_tag"]
     json_schema: Json
@@ -31,7 +30,6 @@ class _ResponseFormat(TypedDict, total=False):
     format: Json
 
 
-@with_config(ConfigDict(extra="forbid"))
 class _StructuredOutputs(TypedDict, total=False):
     json: Json | str
     json_object: bool

@@ -7,7 +7,7 @@ import ipaddress
 import socket
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
@@ -127,7 +127,11 @@ def _decode(url: str, budget: _Budget) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma or not header.lower().rstrip().endswith("base64"):
         raise InvalidRequestError("a data URL must have the form data:image/png;base64,DATA.")
-    text = unquote_to_bytes(payload).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    text = payload.encode()
+    if b"%" in text:
+        for byte in b"+/= \r\n":
+            text = text.replace(b"%%%02X" % byte, bytes([byte])).replace(b"%%%02x" % byte, bytes([byte]))
+    text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
         data = binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except binascii.Error as error:

@@ -1,8 +1,9 @@
 """The fields that steer decoding. Every endpoint and the Python client take them under the same names."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from tercet_gateway.parsing import Count, Int32, Int64, Many, TokenId
@@ -11,7 +12,6 @@ from tercet_proto import inference_pb2 as pb
 _EARLY_STOPPING = {False: pb.Beams.HEURISTIC, True: pb.Beams.WHEN_FULL, "never": pb.Beams.NEVER}
 
 
-@with_config(ConfigDict(extra="forbid"))
 class Options(TypedDict, total=False):
     max_tokens: Count
     n: Count
@@ -28,7 +28,7 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
-    logit_bias: dict[Int64, float]
+    logit_bias: Annotated[dict[Int64, float], Field(fail_fast=True)]
     bad_words: Many[str]
     bad_words_ids: Many[Many[TokenId]]
     no_repeat_ngram_size: Count
@@ -55,7 +55,7 @@ class Options(TypedDict, total=False):
 
 def request_of(options: Options) -> pb.GenerateRequest:
     """A request without its input, its beams and its grammar. What is omitted stays unset."""
-    get = options.get
+    get: Callable[..., Any] = options.get
     stop = get("stop", [])
     return pb.GenerateRequest(
         max_tokens=get("max_tokens"),

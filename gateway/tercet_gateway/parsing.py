@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+from collections.abc import Mapping
 from typing import Annotated, Any, Generic, TypeVar
 
 import orjson
@@ -10,7 +11,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 from tercet_common.errors import InvalidRequestError
 
 MAX_DEPTH = 128
-MAX_VALUES = 1 << 21
+MAX_COMMAS = 1 << 21
+MAX_BRACKETS = 1 << 18
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -26,8 +28,10 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 def load_object(body: bytes) -> Json:
     # Parsed values take some twenty times their room in the text, so they are counted first.
     containers = body.count(b"[") + body.count(b"{")
-    if containers + body.count(b",") > MAX_VALUES:
-        raise InvalidRequestError(f"The request has more than {MAX_VALUES:,} commas and brackets.")
+    if containers > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+        raise InvalidRequestError(
+            f"The request has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas."
+        )
     try:
         value = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
@@ -59,25 +63,26 @@ def refusal(field: str, reason: str) -> InvalidRequestError:
 
 
 class Checker(Generic[T]):
-    """Checks a JSON object against a type. A field that is null counts as omitted."""
+    """Checks a JSON object against a TypedDict. A field that is null counts as omitted; an unknown one is refused."""
 
     def __init__(self, shape: type[T]) -> None:
         self._adapter = TypeAdapter(shape)
-        self._names = list(shape.__annotations__)
+        self._names = shape.__annotations__.keys()
 
-    def __call__(self, fields: Any, within: str = "") -> T:
-        if isinstance(fields, dict):
-            fields = {name: value for name, value in fields.items() if value is not None}
+    def __call__(self, given: Mapping[str, Any], within: str = "") -> T:
+        fields = {name: value for name, value in given.items() if value is not None}
+        if unknown := fields.keys() - self._names:
+            name = min(unknown)[:80]
+            hint = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, self._names, 1, 0.8))
+            raise refusal(f"{within}.{name}" if within else name, f"this field is not supported.{hint}")
         try:
             return self._adapter.validate_python(fields)
         except ValidationError as invalid:
-            # Of a union's complaints, the one that got furthest is about what was meant.
-            error = max(invalid.errors(include_url=False, include_input=False), key=lambda each: len(each["loc"]))
-        field = (within + _path(fields, error["loc"], error["type"] == "missing")).lstrip(".")
-        if error["type"] != "extra_forbidden":
-            raise refusal(field, f"{error['msg'][:400]}.")
-        similar = difflib.get_close_matches(field, self._names, 1, cutoff=0.8)
-        raise refusal(field, "this field is not supported." + "".join(f" Did you mean {name}?" for name in similar))
+            errors = invalid.errors(include_url=False, include_input=False)
+        # Of a union's complaints, the one that got furthest is about what was meant.
+        paths = [_path(fields, error["loc"], error["type"] == "missing") for error in errors]
+        path, error = max(zip(paths, errors, strict=True), key=lambda each: each[0].count(".") + each[0].count("["))
+        raise refusal((within + path).lstrip("."), f"{error['msg'][:400]}.")
 
 
 def _path(value: Any, location: tuple[int | str, ...], missing: bool) -> str:

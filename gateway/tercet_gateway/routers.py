@@ -72,7 +72,7 @@ class Routers:
         raise error
 
 
-async def _read(first: pb.GenerateResponse, call: grpc.aio.UnaryStreamCall) -> Stream:
+async def _read(first: pb.GenerateResponse, call: Any) -> Stream:
     try:
         yield first
         while (response := await call.read()) is not grpc.aio.EOF:

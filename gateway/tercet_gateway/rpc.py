@@ -1,7 +1,9 @@
 """What every client of the public gRPC API needs: a way to connect, and its errors as exceptions."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -41,7 +43,10 @@ class Access:
 
     @classmethod
     def of(cls, settings: Settings) -> "Access":
-        return cls(settings.api_key, settings.tls_cert or False)
+        """For the server that has these settings. It is known by its own certificate, at whatever address."""
+        if not settings.tls_cert:
+            return cls(settings.api_key)
+        return cls(settings.api_key, settings.tls_cert, _certified_name(Path(settings.tls_cert)))
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -64,7 +69,22 @@ class Access:
         return (*_OPTIONS, ("grpc.ssl_target_name_override", self.tls_name)) if self.tls_name else _OPTIONS
 
 
+def _certified_name(path: Path) -> str:
+    from cryptography import x509  # Loaded late: only TLS needs it.
+
+    try:
+        extensions = x509.load_pem_x509_certificate(path.read_bytes()).extensions
+        names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        name = (names.get_values_for_type(x509.DNSName) or names.get_values_for_type(x509.IPAddress))[0]
+    except (ValueError, IndexError, x509.ExtensionNotFound):
+        raise errors.StartError(f"--tls-cert: {path} must be a PEM certificate with a subjectAltName.") from None
+    return str(name).replace("*", "any")
+
+
 def error_of(failure: grpc.RpcError) -> errors.TercetError:
-    trailers = dict(iter(failure.trailing_metadata() or ()))
+    trailers: Iterable[Any] = failure.trailing_metadata() or ()
     kind = _ERRORS.get(failure.code(), errors.InternalError)
-    return kind(failure.details() or failure.code().name, str(trailers.get("tercet-field", "")))
+    message = failure.details() or failure.code().name
+    if "message larger than max" in message:  # gRPC's own refusal, which has the code of a full queue.
+        return errors.InvalidRequestError(f"The request is past the server's --max-request-bytes. {message}")
+    return kind(message, next((value for key, value in trailers if key == "tercet-field"), ""))

@@ -21,12 +21,14 @@ from tercet_gateway.completions import completion
 from tercet_gateway.endpoint import Endpoint, Handler
 from tercet_gateway.failures import error_body
 from tercet_gateway.images import Images
+from tercet_gateway.responses import create_response
 from tercet_gateway.routers import Routers
 from tercet_gateway.rpc import Access
 
 _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", chat_completion),
     ("POST", "/v1/completions", completion),
+    ("POST", "/v1/responses", create_response),
     ("GET", "/v1/models", about.models),
     ("GET", "/v1/models/{model:path}", about.model),
     ("POST", "/tokenize", about.tokenize),
