@@ -17,7 +17,7 @@ from tercet_common.sandbox import Sandbox
 from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary
 from tercet_core.leases import Leases
-from tercet_core.models.family import Family, VisionFamily, family_of
+from tercet_core.models.family import Family, TowerFamily, VisionFamily, family_of
 from tercet_core.models.weights import Weights, weight_files
 from tercet_core.pages import PAGE, Pages, pages_for
 from tercet_core.runner import Runner
@@ -54,7 +54,7 @@ def check_model(settings: Settings, folder: Path) -> bool:
     """Refuse a model that cannot be served. Return whether it has anything to encode."""
     family = family_of(folder)
     _max_model_len(settings, family)
-    return isinstance(family, VisionFamily)
+    return isinstance(family, TowerFamily)
 
 
 @torch.inference_mode()
@@ -70,14 +70,14 @@ def build_worker(
         torch.set_num_threads(1)
 
     family = family_of(folder)
-    vision = family if isinstance(family, VisionFamily) else None
+    encodes = family if isinstance(family, TowerFamily) else None
     files = [] if settings.load_format == "dummy" else weight_files(folder)
     weights = Weights(files, family.renames, dtype, device)
     # Helper processes start while the model loads.
     processors = load_processors(settings.logits_processor) if "d" in roles else {}
     grammars = GrammarCompiler(folder, family.text.vocab_size, settings.grammar_timeout) if "d" in roles else None
     preparers = None
-    if vision and "e" in roles:
+    if isinstance(family, VisionFamily) and "e" in roles:
         preparers = Sandbox(Preparer, (folder, settings.max_image_pixels), min(max(cores // 2, 1), 8))
 
     try:
@@ -87,17 +87,17 @@ def build_worker(
         facts = _facts(settings, folder, family, vocabulary, tokenizer.eos_token_id)
 
         tower = model = None
-        if vision and preparers:
-            tower = vision.tower(weights, processor)
-            weights.check_all_taken(vision.tower_weights)
+        if encodes and "e" in roles:
+            tower = encodes.tower(weights, processor)
+            weights.check_all_taken(encodes.tower_weights)
         if "p" in roles or "d" in roles:
             model = family.decoder(weights)
-            weights.check_all_taken(f"(?!{vision.tower_weights})" if vision else "")
+            weights.check_all_taken(f"(?!{encodes.tower_weights})" if encodes else "")
 
         pools: dict[PoolName, torch.Tensor] = {}
-        if vision and ("e" in roles or "p" in roles):
-            pages = pages_for(min(2 * facts.max_model_len, _EMBEDDING_TOKENS)) + 1
-            shape = (pages, PAGE, vision.planes, family.text.hidden_size)
+        if encodes and ("e" in roles or "p" in roles):
+            pages = pages_for(min(16 * facts.max_model_len, _EMBEDDING_TOKENS)) + 1
+            shape = (pages, PAGE, encodes.planes, family.text.hidden_size)
             pools["embeddings"] = torch.empty(shape, dtype=dtype, device=device)
         if model:
             room = memory_bytes - weights.bytes_taken() - sum(pool.nbytes for pool in pools.values())
@@ -132,7 +132,7 @@ def build_worker(
 
         parts: list[Role] = []
         runner = None
-        if tower and preparers:
+        if tower:
             parts.append(Encoder(site, preparers, partial(encode, tower, pools["embeddings"]), *pace.towers))
         if model:
             padded = gpu is not None if settings.cuda_graphs is None else settings.cuda_graphs
@@ -144,7 +144,8 @@ def build_worker(
         if runner and grammars:
             selector = Selector(runner, facts.vocabulary, site.fail)
             selector.warm_up()
-            parts.append(Decode(site, selector, vocabulary, grammars, processors, settings.max_rows))
+            start = _start_token(facts) if facts.encoder_decoder else None
+            parts.append(Decode(site, selector, vocabulary, grammars, processors, settings.max_rows, start))
         for helper in filter(None, (grammars, preparers)):
             helper.wait_ready()
     except BaseException as error:
@@ -177,13 +178,27 @@ def _facts(settings: Settings, folder: Path, family: Family, vocabulary: Vocabul
         eos_tokens=[ends] if isinstance(ends, int) else ends,
         image_marker=family.marker if isinstance(family, VisionFamily) else None,
         generation_config_json=generation.to_json_string(),
+        encoder_decoder=family.config.is_encoder_decoder,
     )
+
+
+def _start_token(facts: pb.ModelFacts) -> int:
+    stated = json.loads(facts.generation_config_json)
+    start = stated.get("decoder_start_token_id", stated.get("bos_token_id"))
+    if start is None:
+        raise StartError("The checkpoint names no decoder_start_token_id. Add it to generation_config.json.")
+    return start
 
 
 def _working_bytes(settings: Settings, family: Family, roles: str, pace: _Pace, dtype: torch.dtype) -> int:
     """A generous guess at what a step needs beside weights and pools, the allocator's slack included."""
     text, tokens = family.text, (settings.prefill_chunk or pace.chunks[0]) + settings.max_rows
-    layers = 2 * tokens * (3 * text.intermediate_size + 10 * text.hidden_size) * dtype.itemsize
+    layers = (
+        2
+        * tokens
+        * (3 * getattr(text, "intermediate_size", 4 * text.hidden_size) + 10 * text.hidden_size)
+        * dtype.itemsize
+    )
     scores = settings.max_rows * text.vocab_size * 16
     return layers + scores + (("e" in roles) + 1 << 30 if pace is _GPU else 0)
 

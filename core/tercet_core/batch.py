@@ -114,10 +114,21 @@ class Batch:
             start += len(chunk.tokens)
         return np.concatenate(found, axis=1, dtype=np.int64) if found else None
 
-    def layout(self) -> Layout:
+    def layouts(self, cross: bool) -> list[Layout]:
+        """One layout, or for an encoder-decoder two: the tails', and the prompts' for cross-attention. Its chunks
+        attend to nothing."""
+        whole = self._layout(joined=not cross)
+        if not cross:
+            return [whole]
+        spans = whole.spans[whole.spans[:, Span.QUERY] < self.rows]
+        tails, prompts = spans[spans[:, Span.PART] == 1], spans[spans[:, Span.PART] == 0]
+        tails[:, Span.PART] = 0
+        return [Layout(whole.tokens, tails, whole.table), Layout(whole.tokens.copy(), prompts, whole.table)]
+
+    def _layout(self, joined: bool) -> Layout:
         tokens = np.zeros((self.size, Token.COLUMNS), np.int32)
         table = np.concatenate(self._tables + [chunk.slots for chunk in self._chunks], dtype=np.int32)
-        spans = self._lay_out_groups(tokens[: self.rows], table) if self._groups else []
+        spans = self._lay_out_groups(tokens[: self.rows], table, joined) if self._groups else []
         start, offset = self.rows, len(table) - sum(len(chunk.slots) for chunk in self._chunks)
         for chunk in self._chunks:
             count, keys = len(chunk.tokens), len(chunk.slots)
@@ -131,13 +142,14 @@ class Batch:
             start, offset = start + count, offset + keys
         return Layout(tokens, np.concatenate(spans), table)
 
-    def _lay_out_groups(self, tokens: np.ndarray, table: np.ndarray) -> list[np.ndarray]:
+    def _lay_out_groups(self, tokens: np.ndarray, table: np.ndarray, joined: bool) -> list[np.ndarray]:
         groups = np.array(self._groups)
         rows, prompt, length = groups.T[:3]
         sizes = prompt + rows * length
         offsets = np.cumsum(sizes) - sizes
-        # A lone row's tail follows its prompt in the table, so one span covers both.
-        shared = _spans(np.cumsum(rows) - rows, rows, offsets, np.where(rows == 1, sizes, prompt))
+        # A lone row's tail follows its prompt in the table, so one span can cover both.
+        joins = (rows == 1) & joined
+        shared = _spans(np.cumsum(rows) - rows, rows, offsets, np.where(joins, sizes, prompt))
 
         rank, offsets = ranks(rows), np.repeat(offsets, rows)
         rows, prompt, length, position, pending, source, forks = np.repeat(groups, rows, axis=0).T
@@ -150,7 +162,7 @@ class Batch:
         tokens[:, Token.POSITION : Token.POSITION + AXES] = position[:, None]
         starts = np.where(forks, offsets + prompt, own)
         tails = _spans(np.arange(len(tokens)), 1, starts, length, prompt, forks * length, 1)
-        return [shared, tails[rows > 1]]
+        return [shared, tails[(rows > 1) | (not joined)]]
 
 
 def _spans(queries: np.ndarray, *columns: np.ndarray | int) -> np.ndarray:

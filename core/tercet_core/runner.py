@@ -1,13 +1,14 @@
 """A batch's forward pass: from a CUDA graph if one fits, else launched op by op."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tercet_core.batch import AXES, Batch, Chunk, Layout, Span, Token
+from tercet_core.batch import AXES, Batch, Layout, Span, Token
 from tercet_core.devices import runs_triton, staged, upload
 from tercet_core.kernels.attention import Attention, TorchAttention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
@@ -16,6 +17,18 @@ from tercet_core.pages import PAGE
 
 # Past the last size a step lasts long enough to hide its launches.
 _GRAPH_SIZES = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 512, 64), *range(512, 1025, 128)]
+
+
+class _Room(NamedTuple):
+    """The sizes of one attention plan on the device."""
+
+    tokens: int
+    tiles: list[int]
+    parts: int
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.tokens * Token.COLUMNS, *(count * Span.COLUMNS for count in self.tiles)]
 
 
 class Runner:
@@ -43,24 +56,24 @@ class Runner:
 
     def forward(self, batch: Batch) -> Tensor:
         """The hidden rows that the batch asks for, valid until the next call."""
-        layout, embedded = batch.layout(), batch.embeddings()
-        tiles, parts = self._tiling.cut(layout) if runs_triton(self.device) else ([], 0)
+        layouts, embedded = batch.layouts(self.model.cross_attends), batch.embeddings()
+        cuts = [self._tiling.cut(layout) if runs_triton(self.device) else ([], 0) for layout in layouts]
+        tiles, spans = [some for some, _ in cuts], [layout.spans for layout in layouts]
         wanted = None if batch.rows == batch.size else upload(batch.outputs(), self.device)
         place = bisect.bisect_left(self._sizes, batch.size)
         if place < len(self._sizes) and embedded is None:
             size = self._sizes[place]
-            packed = _pack(layout, tiles, size, self._tiling.capacity(size)[0])
+            packed = _pack(layouts, tiles, self._padded_rooms(size))
             if len(packed) <= len(self._inputs):
                 self._inputs[: len(packed)].copy_(staged(packed, self.device), non_blocking=True)
                 if size in self._graphs:
                     self._graphs[size].replay()
                 else:
-                    self._run_padded(size, layout.spans)
+                    self._run_padded(size, spans)
                 return self._output[: batch.size] if wanted is None else self._output[wanted]
 
-        counts = [len(some) for some in tiles]
-        inputs = upload(_pack(layout, tiles, batch.size, counts), self.device)
-        step = self._unpack(inputs, batch.size, counts, parts, layout.spans)
+        rooms = [_Room(batch.size, [len(shaped) for shaped in some], parts) for some, parts in cuts]
+        step = self._unpack(upload(_pack(layouts, tiles, rooms), self.device), rooms, spans)
         step.wanted = wanted
         if embedded is not None and self._embeddings is not None:
             step.embedded, slots = upload(embedded, self.device)
@@ -71,10 +84,9 @@ class Runner:
         """Compile the kernels, and capture a graph of each size. Only the padding page is written."""
         if not self.kv.is_cuda:
             return
-        nothing = np.zeros(0, np.int32)
-        for count in (1, 300):
-            batch, index = Batch(), np.arange(count)
-            batch.add_chunk(Chunk(index * 0, index[None], index, index * 0, nothing, nothing, 1))
+        for rows in (1, 20, 300):
+            batch = Batch()
+            batch.add_group(np.zeros(1, np.int32), np.zeros((rows, 1), np.int32), 0, [0] * rows, forks=False)
             self.model.logits(self.forward(batch))
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         if self._sizes:
@@ -82,48 +94,54 @@ class Runner:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for size in reversed(self._sizes):  # the smaller graphs then fit in the memory of the first
-                self._run_padded(size, nothing)  # nothing may be compiled or loaded during a capture
+                self._run_padded(size)  # nothing may be compiled or loaded during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
-                self._run_padded(size, nothing)
+                self._run_padded(size)
                 graph.capture_end()
                 self._graphs[size] = graph
         torch.cuda.synchronize()
 
-    def _run_padded(self, size: int, spans: np.ndarray) -> None:
-        """What a graph holds: every address and shape depends on `size` alone."""
-        step = self._unpack(self._inputs, size, *self._tiling.capacity(size), spans)
-        self._output[:size] = self.model.forward(step)
+    def _padded_rooms(self, size: int) -> list[_Room]:
+        tiles, parts = self._tiling.capacity(size) if runs_triton(self.device) else ([], 0)
+        return [_Room(size, tiles, parts)] * (1 + self.model.cross_attends)
 
-    def _unpack(self, inputs: Tensor, size: int, counts: list[int], parts: int, spans: np.ndarray) -> Step:
-        lengths = [size * Token.COLUMNS, *(count * Span.COLUMNS for count in counts)]
-        tokens, *tiles, table = inputs.split([*lengths, len(inputs) - sum(lengths)])
-        tokens = tokens.view(size, -1)
+    def _run_padded(self, size: int, spans: Sequence[np.ndarray] = ()) -> None:
+        """What a graph holds: every address and shape depends on `size` alone. Only torch's attention needs `spans`."""
+        self._output[:size] = self.model.forward(self._unpack(self._inputs, self._padded_rooms(size), spans))
+
+    def _unpack(self, inputs: Tensor, rooms: list[_Room], spans: Sequence[np.ndarray]) -> Step:
+        lengths = [sum(room.lengths) for room in rooms]
+        *pieces, table = inputs.split([*lengths, len(inputs) - sum(lengths)])
+        tokens = inputs[: rooms[0].lengths[0]].view(-1, Token.COLUMNS)
         ids, parents = self.chosen.index_select(1, tokens[:, Token.SOURCE])
-        attention: Attention
-        if runs_triton(self.device):
-            tiles = [some.view(-1, Span.COLUMNS) for some in tiles]
-            attention = TritonAttention(self._tiling, tokens, tiles, table, parents, parts)
-        else:
-            layout = Layout(tokens.numpy(), spans, table.numpy())
-            attention = TorchAttention(layout, parents, self.model.heads, self._caches[0])
+        plans: list[Attention] = []
+        for room, piece in zip(rooms, pieces, strict=True):
+            own, *tiles = piece.split(room.lengths)
+            if runs_triton(self.device):
+                tiles = [some.view(-1, Span.COLUMNS) for some in tiles]
+                plans.append(TritonAttention(self._tiling, own, tiles, table, parents, room.parts))
+            else:
+                layout = Layout(tokens.numpy(), spans[len(plans)], table.numpy())
+                plans.append(TorchAttention(layout, parents, self.model.heads, self._caches[0]))
         return Step(
             ids=torch.addcmul(tokens[:, Token.ID], ids, tokens[:, Token.PENDING]),
             positions=tokens[:, Token.POSITION : Token.POSITION + AXES].T,
             slots=tokens[:, Token.SLOT],
-            attention=attention,
+            attention=plans[0],
+            cross_attention=plans[1] if self.model.cross_attends else None,
             caches=self._caches,
             beat=self.beat,
         )
 
 
-def _pack(layout: Layout, tiles: list[np.ndarray], size: int, counts: list[int]) -> np.ndarray:
-    """All of a step's integers in one array, for one copy: tokens and tiles, each padded with zeros, then the table."""
-    lengths = [size * Token.COLUMNS, *(count * Span.COLUMNS for count in counts)]
-    packed, start = np.zeros(sum(lengths) + len(layout.table), np.int32), 0
-    for array, length in zip([layout.tokens, *tiles], lengths, strict=False):
-        assert array.size <= length
-        packed[start : start + array.size] = array.ravel()
-        start += length
-    packed[sum(lengths) :] = layout.table
+def _pack(layouts: list[Layout], tiles: list[list[np.ndarray]], rooms: list[_Room]) -> np.ndarray:
+    """All of a step's integers, for one copy: each layout's tokens and tiles, padded with zeros, then the table."""
+    packed, start = np.zeros(sum(sum(room.lengths) for room in rooms) + len(layouts[0].table), np.int32), 0
+    for layout, some, room in zip(layouts, tiles, rooms, strict=True):
+        for array, length in zip([layout.tokens, *some], room.lengths, strict=True):
+            assert array.size <= length
+            packed[start : start + array.size] = array.ravel()
+            start += length
+    packed[start:] = layouts[0].table
     return packed

@@ -20,7 +20,7 @@ from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 
 _IDLE_SECONDS = 0.1
-_OPENING = ("describe", "job", "prefill")
+_OPENING = ("describe", "job", "prefill", "embed")
 
 
 class Worker:

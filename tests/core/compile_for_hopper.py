@@ -35,7 +35,7 @@ chain.chained(torch.device("cpu")).update(CHAINED=True, launch_pdl=True)
 heads, dtype = Heads(32, 8, 128), torch.bfloat16
 batch = Batch()
 batch.add_group(np.arange(500), np.zeros((40, 3), int), 0, 0, True)
-layout, tiling = batch.layout(), Tiling(heads, dtype, torch.device("cpu"))
+layout, tiling = batch.layouts(cross=False)[0], Tiling(heads, dtype, torch.device("cpu"))
 tiles, parts = tiling.cut(layout)
 tokens, table, *tiles = map(torch.from_numpy, (layout.tokens, layout.table, *tiles))
 x, cache = torch.zeros(40, 4096, dtype=dtype), torch.zeros(2, 8, 36, 16, 2, 128, dtype=dtype)[:, :, 0]

@@ -94,7 +94,7 @@ def test_group_attention_equals_dense_attention_over_each_rows_true_history(dtyp
     pool[0] = torch.nan
     rotated = torch.randn(batch.size, heads.queries + heads.kv, heads.size).to(dtype)
     reach = Reach(heads.size**-0.5, window, torch.randn(heads.queries, 9) if biased else None)
-    layout = batch.layout()
+    (layout,) = batch.layouts(cross=False)
 
     wanted = []
     for token, slots in enumerate(seen):

@@ -36,7 +36,7 @@ class Attention(Protocol):
     """One step's plan, which serves every layer."""
 
     def __call__(self, rotated: Tensor, cache: Tensor, reach: Reach) -> Tensor:
-        """Take [tokens, Q and K heads, size] and one layer's cache. Return [tokens, Q heads * size]."""
+        """Take [tokens, heads with Q's first, size] and one layer's cache. Return [tokens, Q heads * size]."""
 
 
 @dataclass(slots=True)
@@ -79,7 +79,7 @@ class TorchAttention:
         results = (part * self._rows + query * heads.queries)[:, None, :, None] + head
         return _Bucket(
             cells=torch.from_numpy(cells.ravel()),
-            queries=torch.from_numpy((query[:, None, :, None] * (heads.queries + heads.kv) + head).ravel()),
+            queries=torch.from_numpy((query[:, None, :, None] * heads.queries + head).ravel()),
             results=torch.from_numpy(results.transpose(0, 2, 3, 1).ravel()),
             visible=(key < keys)[:, None] & (index[:, None] <= tokens[..., Token.REACH, None]),
             distance=tokens[..., Token.INDEX, None] - index[:, None],
@@ -102,7 +102,11 @@ class TorchAttention:
         heads, size = self._heads, self._heads.size
         last_cell = sum((cache.shape[axis] - 1) * cache.stride(axis) for axis in range(3)) // cache.stride(2)
         cells = cache.as_strided((last_cell + 1, 2 * size), (cache.stride(2), 1))
-        rotated, kind = rotated.view(-1, size), (reach.window, id(reach.bias))
+        tokens, rotated, kind = (
+            len(rotated),
+            rotated[:, : heads.queries].reshape(-1, size),
+            (reach.window, id(reach.bias)),
+        )
         for bucket in self._buckets:
             if kind not in bucket.masks:
                 bucket.masks[kind] = self._mask(bucket, reach)
@@ -120,4 +124,4 @@ class TorchAttention:
         if self._merges:
             share = (self._lse[self._rows :] - self._lse[: self._rows]).sigmoid_()
             out = torch.lerp(out[: self._rows], out[self._rows :], share[:, None].to(out.dtype))
-        return out.view(-1, heads.queries * size)
+        return out.view(-1, heads.queries * size)[:tokens]

@@ -106,6 +106,7 @@ class TritonAttention:
                 reach.scale,
                 *cache.stride()[:3],
                 *heads,
+                ALL_HEADS=rotated.shape[1],
                 WINDOW=reach.window or _NO_WINDOW,
                 DISTANCES=0 if reach.bias is None else reach.bias.shape[1],
                 ROWS=shape.rows,
@@ -151,6 +152,7 @@ def _attend(
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
     WINDOW: tl.constexpr,
     DISTANCES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -171,7 +173,7 @@ def _attend(
     token = start + tl.minimum(row // GROUP, queries - 1)
     head = kv_head * GROUP + row % GROUP
     inside = column[None, :] < SIZE
-    q = tl.load(rotated + (token.to(tl.int64) * (Q_HEADS + KV_HEADS) + head)[:, None] * SIZE + column, inside, 0.0)
+    q = tl.load(rotated + (token.to(tl.int64) * ALL_HEADS + head)[:, None] * SIZE + column, inside, 0.0)
     # From here on, places count from the tile's first key.
     index = tl.load(tokens + token * _TOKEN_COLUMNS + _INDEX) - first
     reach = tl.minimum(tl.load(tokens + token * _TOKEN_COLUMNS + _REACH) - first, keys - 1)

@@ -1,6 +1,6 @@
 """The small parts that models are made of. Each takes its weights from the checkpoint as it is built."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,18 @@ from tercet_core.kernels.rotary import Turn
 from tercet_core.models.weights import Weights
 
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
+_OTHER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu_,
+    "silu": F.silu,
+    "quick_gelu": lambda x: x.mul_((1.702 * x).sigmoid_()),
+}
 _ROPE_KINDS = ("default", "linear", "llama3", "yarn")
+
+
+def check_activation(name: str) -> str:
+    if name not in (known := [*_GELUS, *_OTHER_ACTIVATIONS]):
+        raise StartError(f"The activation {name} is not supported. Use a model with one of: {', '.join(known)}.")
+    return name
 
 
 class Linear:
@@ -57,7 +68,9 @@ class Linear:
             return self(x).add_(residual)
         return residual.addmm_(x, self._weight.T)
 
-    def gelu(self, x: Tensor, activation: str) -> Tensor:
+    def activated(self, x: Tensor, activation: str) -> Tensor:
+        if activation not in _GELUS:
+            return _OTHER_ACTIVATIONS[activation](self(x))
         if self._packed:
             return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "gelu", [], _GELUS[activation])
         if x.is_cuda and self._bias is not None and _GELUS[activation] == "tanh":
@@ -87,14 +100,12 @@ class GatedMLP:
 
 class GeluMLP:
     def __init__(self, weights: Weights, names: tuple[str, str], sizes: tuple[int, int, int], activation: str) -> None:
-        if activation not in _GELUS:
-            raise StartError(f"The activation {activation} is not supported here; {', '.join(_GELUS)} are.")
         self.up = Linear.load(weights, sizes[0], {names[0]: sizes[1]}, bias=True)
         self.down = Linear.load(weights, sizes[1], {names[1]: sizes[2]}, bias=True)
-        self._activation = activation
+        self._activation = check_activation(activation)
 
     def inner(self, x: Tensor) -> Tensor:
-        return self.up.gelu(x, self._activation)
+        return self.up.activated(x, self._activation)
 
 
 def check_rope(config: Any) -> None:

@@ -1,6 +1,7 @@
 """The decode scheduler: admission, continuous batching of groups, and preemption."""
 
 import bisect
+import hashlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -27,6 +28,12 @@ from tercet_proto import workers_pb2 as pb
 _HEADROOM = 16  # output tokens a row that are reserved with the prompt
 
 
+def _source(prompt: pb.Prompt) -> pb.ImageLayout:
+    """An encoder-decoder's prompt travels as one image would: every token stands for an embedding."""
+    digest = hashlib.sha256(repr((prompt.cache_salt, list(prompt.tokens))).encode()).digest()
+    return pb.ImageLayout(hash=digest, tokens=prompt.tokens, embeddings=len(prompt.tokens), end=len(prompt.tokens))
+
+
 class Decode(Role):
     signals = ("job", "kv_offer")
 
@@ -38,13 +45,16 @@ class Decode(Role):
         grammars: GrammarCompiler,
         processors: Mapping[str, Processor],
         max_rows: int,
+        start_token: int | None,
     ) -> None:
+        """`start_token` is an encoder-decoder's."""
         self._site = site
         self._selector = selector
         self._vocabulary = vocabulary
         self._grammars = grammars
         self._processors = processors
         self._max_rows = max_rows
+        self._start_token = start_token
         self._compiling: set[int] = set()
         self._groups: dict[int, Group] = {}
         self._waiting: list[Group] = []  # both by rank
@@ -69,6 +79,9 @@ class Decode(Role):
     def _queue(self, attempt: int, job: pb.Job, grammar: Any) -> None:
         pieces = self._vocabulary.spelling(job.skip_special_tokens)
         search = (Beams if job.HasField("beams") else Sampling)(attempt, job, pieces, grammar)
+        if self._start_token is not None:
+            search.prompt = np.array([self._start_token], np.int32)  # what processors see before the output
+            job.prompt.images.append(_source(job.prompt))
         needed = pages_for(len(job.prompt.tokens)) + 1 + pages_for(search.rows * (job.max_tokens - job.resumed))
         if needed > self._site.kv.total + bool(job.resumed):
             raise InvalidRequestError(f"The request needs {needed} KV pages, and the pool has {self._site.kv.total}.")
@@ -96,10 +109,12 @@ class Decode(Role):
         if group.state != State.FILLING or group.reads or group.handoff is None:
             return
         self._site.kv.publish(group.keys, group.pages)
-        if group.search.max_tokens:
+        if not group.search.max_tokens:
+            self._site.after_device(partial(self._end_empty, group))  # behind the prompt's logprobs
+        elif self._start_token is None:
             group.state, group.position = State.JOINING, group.handoff.next_position
         else:
-            self._site.after_device(partial(self._end_empty, group))  # behind the prompt's logprobs
+            group.state = State.RUNNING
 
     def _end_empty(self, group: Group) -> None:
         attempt, choices = group.search.attempt, range(group.search.job.n)
@@ -125,7 +140,7 @@ class Decode(Role):
                     self._preempt_for(group)
                 starved = True
                 continue
-            ids = search.output.filled[:, -1].tolist() if group.chosen_at is None else group.chosen_at
+            ids = search.last_tokens() if group.chosen_at is None else group.chosen_at
             position = group.position + tails.length - 1
             first = batch.add_group(group.slots, tails.filled, position, ids, isinstance(search, Beams))
             group.hidden_rows = list(range(first, first + search.rows))

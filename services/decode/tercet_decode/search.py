@@ -75,6 +75,9 @@ class Search:
         """Take in a step's choice. Return the row that each row now comes from, unless that is itself."""
         raise NotImplementedError
 
+    def last_tokens(self) -> list[int]:
+        return self.output.filled[:, -1].tolist() if self.output.length else [int(self.prompt[-1])] * self.rows
+
     def histories(self, last: int | None = None) -> np.ndarray:
         """[rows, length]: prompt and output, or their `last` tokens."""
         output = self.output.filled

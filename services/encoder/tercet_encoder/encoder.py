@@ -42,7 +42,7 @@ class Encoder(Role):
     def __init__(
         self,
         site: Site,
-        preparers: Sandbox,
+        preparers: Sandbox | None,
         encode: Callable[[Sequence[Picture], np.ndarray], Iterator[float]],
         alone: Budget,
         beside_decode: Budget,
@@ -58,6 +58,7 @@ class Encoder(Role):
 
     def on_describe(self, signal: pb.Signal) -> None:
         order = signal.describe
+        assert self._preparers
         self._prepared[signal.attempt] = futures = [
             self._preparers.submit(
                 image.data, image.low_detail, order.options_json, order.cache_salt, timeout=_PREPARE_SECONDS
@@ -80,6 +81,10 @@ class Encoder(Role):
         self._site.send(attempt, ROUTER, described=pb.Described(images=layouts))
 
     def on_embed(self, signal: pb.Signal) -> None:
+        if signal.embed.HasField("source"):
+            source = signal.embed.source
+            self._queue.append(_Wanted(signal.attempt, 0, signal.sender, source, Picture(np.array(source.tokens), "")))
+            return
         futures = self._prepared.pop(signal.attempt)
         for index in signal.embed.images:
             layout, picture = futures[index].result()
@@ -131,4 +136,5 @@ class Encoder(Role):
         self._queue = [wanted for wanted in self._queue if wanted.attempt != attempt]
 
     def close(self) -> None:
-        self._preparers.close()
+        if self._preparers:
+            self._preparers.close()

@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -45,6 +45,7 @@ class Prefill(Role):
         """`alone` and `beside_decode` are token budgets."""
         self._site = site
         self._family = family
+        self._is_source: bool = family.config.is_encoder_decoder  # the prompt is one span of embeddings
         self._outputs = outputs
         self._budgets = (alone, beside_decode)
         self._prompts: dict[int, _Prompt] = {}
@@ -56,8 +57,8 @@ class Prefill(Role):
         tokens = np.array(order.prompt.tokens, np.int32)
         embedded = np.zeros(len(tokens), bool)
         for image in order.prompt.images:
-            assert isinstance(self._family, VisionFamily)
-            embedded[image.start : image.end] = tokens[image.start : image.end] == self._family.placeholder
+            own = tokens[image.start : image.end]
+            embedded[image.start : image.end] = self._is_source or own == cast(VisionFamily, self._family).placeholder
         self._prompts[signal.attempt] = prompt = _Prompt(
             signal.attempt,
             signal.sender,
@@ -126,7 +127,8 @@ class Prefill(Role):
         prompt.pages, prompt.missing = pages, missing
         prompt.cached = prompt.computed = cached * PAGE
         if images:
-            site.send(prompt.attempt, order.encoder, embed=pb.Embed(images=missing))
+            embed = pb.Embed(images=missing, source=images[0] if self._is_source else None)
+            site.send(prompt.attempt, order.encoder, embed=embed)
         return True
 
     def _next_chunk(self, prompt: _Prompt, budget: int) -> Chunk | None:
@@ -143,7 +145,7 @@ class Prefill(Role):
             slots=slots_of(prompt.pages[: pages_for(end)])[:end],
             embedded=embedded,
             embedding_slots=prompt.embedding_slots[start + embedded],
-            outputs=end - start if prompt.order.prompt.HasField("logprobs") else int(end == length),
+            outputs=end - start if prompt.order.prompt.HasField("logprobs") else end == length and not self._is_source,
         )
 
     def launch(self, batch: Batch, hidden: Any) -> bool:
@@ -152,7 +154,7 @@ class Prefill(Role):
         finals = {
             row + chunk.outputs - 1: prompt.pages[-1]
             for prompt, chunk, row in planned
-            if len(chunk.slots) == len(prompt.tokens)
+            if len(chunk.slots) == len(prompt.tokens) and chunk.outputs
         }
         if finals:
             self._outputs.keep_final_rows(hidden, list(finals), list(finals.values()))
