@@ -8,7 +8,7 @@ import sys
 import time
 import typing
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -19,6 +19,8 @@ from tercet.commands.status import status
 from tercet.config import make_settings, read_config
 from tercet_common.errors import StartError, TercetError
 from tercet_common.settings import Settings
+
+_METAVARS = {int: "N", int | None: "N", float: "SECONDS", str: "TEXT", str | None: "TEXT", list[str]: "TEXT..."}
 
 
 def serve(config: Path | None, **flags: Any) -> None:
@@ -76,14 +78,16 @@ def _parameters() -> list[inspect.Parameter]:
     for name, field in Settings.model_fields.items():
         kind: Any = list[str] if _origin(name) in (dict, list, tuple) else field.annotation
         if name == "model":
-            kinds[name] = Annotated[str | None, typer.Argument(help=field.description, show_default=False)]
+            kinds[name] = Annotated[
+                str | None, typer.Argument(metavar="MODEL", help=field.description, show_default=False)
+            ]
             continue
         has_default = field.default is not None and kind != list[str]
         option = typer.Option(
             help=f"{field.description} Default: {field.default}." if has_default else field.description,
             show_default=False,
             envvar="TERCET_API_KEY" if name == "api_key" else None,
-            metavar=None if typing.get_origin(kind) is Literal else {int: "N", float: "SECONDS"}.get(kind),
+            metavar=_METAVARS.get(kind),
         )
         kinds[name] = Annotated[kind | None, option]
     keyword = inspect.Parameter.KEYWORD_ONLY

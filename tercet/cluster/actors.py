@@ -40,6 +40,8 @@ class Service:
         self._plan = plan
         self._name = name
         self._address: Future[str] = Future()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._pulsed = threading.Event()
         self._stop: Callable[[], object] = partial(os._exit, 0)
         for variable, value in plan.environment.items():
             os.environ.pop(variable, None)
@@ -61,6 +63,14 @@ class Service:
             return None
         except TercetError as error:
             return error
+
+    def pulse(self) -> tuple[int | None, bool]:
+        """The process, once it has started, and whether its event loop has run since the last pulse."""
+        running = self._loop is None or self._pulsed.is_set()
+        self._pulsed.clear()
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._pulsed.set)
+        return os.getpid() if self._address.done() else None, running
 
     def drain(self) -> int:
         """Take no more work, finish what was accepted, and exit. Return at once, with the process to wait for."""
@@ -102,8 +112,8 @@ class Service:
         time.sleep(delay)
 
     def _stop_event(self) -> asyncio.Event:
-        stop = asyncio.Event()
-        self._stop = partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set)
+        stop, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        self._stop = partial(self._loop.call_soon_threadsafe, stop.set)
         return stop
 
 
@@ -140,6 +150,7 @@ class Router(Service):
         async def look() -> list[tuple[str, str]]:
             return [(worker.id, worker.state) for worker in self._dispatcher.cluster().workers]
 
+        assert self._loop
         return asyncio.run_coroutine_threadsafe(look(), self._loop).result()
 
     def _serve(self) -> None:
@@ -153,7 +164,6 @@ class Router(Service):
             self._address.set_result(f"{local_host(settings.host)}:{port}")
 
         async def route() -> None:
-            self._loop = asyncio.get_running_loop()
             self._dispatcher = Dispatcher(settings, _Directory().addresses)
             linking = asyncio.create_task(self._dispatcher.run())
             await serve(settings, self._plan.folder, self._dispatcher, started, self._stop_event())

@@ -27,6 +27,7 @@ from tercet_common.errors import StartError, TercetError
 READY, STOP = True, False
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 _PR_SET_CHILD_SUBREAPER = 36
+_TICK_SECONDS = 1
 
 
 def ray_environment(home: Path) -> dict[str, str]:
@@ -64,8 +65,8 @@ def _start_ray(home: Path) -> None:
     )
 
 
-def _start_actors(plan: Plan, owner: Connection) -> list[Any]:
-    """Return the gateway and the router, once a request can be served."""
+def _start_actors(plan: Plan, owner: Connection) -> dict[str, Any]:
+    """Return them by name, once a request can be served."""
     import ray
 
     from tercet.cluster import actors
@@ -78,7 +79,7 @@ def _start_actors(plan: Plan, owner: Connection) -> list[Any]:
         f"worker {seat.name}": start(actors.Worker, actors.WORKER_PREFIX + seat.name, seat) for seat in plan.seats
     }
     router = services["the router"] = start(actors.Router, "router", "router")
-    gateway = services["the gateway"] = start(actors.Gateway, "gateway", "gateway")
+    services["the gateway"] = start(actors.Gateway, "gateway", "gateway")
     questions = {service.address.remote(): name for name, service in services.items()}
     while questions:
         answer = ray.wait(list(questions))[0][0]
@@ -97,7 +98,33 @@ def _start_actors(plan: Plan, owner: Connection) -> list[Any]:
         time.sleep(0.02)
     if odd := [worker for worker, state in workers if state == "mismatched"]:
         raise StartError(f"Worker {odd[0]} does not match the others; the log names the field.")
-    return [gateway, router]
+    return services
+
+
+class _Watch:
+    """Kills an actor that stands still, so that Ray restarts it. A worker's relay is quicker, but can freeze with it."""
+
+    def __init__(self, name: str, actor: Any, patience: float) -> None:
+        self._name, self._actor, self._patience = name, actor, patience
+        self._question = actor.pulse.remote()
+        self._process: psutil.Process | None = None
+        self._silence = 0
+
+    def tick(self) -> None:
+        import ray
+
+        self._silence += _TICK_SECONDS
+        if ray.wait([self._question], timeout=0)[0]:
+            answer, self._question, self._process = self._question, self._actor.pulse.remote(), None
+            with contextlib.suppress(ray.exceptions.RayError, psutil.Error):
+                pid, running = ray.get(answer)
+                self._process = psutil.Process(pid) if pid else None
+                self._silence = 0 if running or not pid else self._silence
+        if self._process and self._silence > self._patience:
+            with contextlib.suppress(psutil.Error):
+                self._process.kill()
+                print(f"{self._name} stood still for {self._silence} s and was killed", file=sys.stderr)
+            self._process, self._silence = None, 0
 
 
 def _drain(services: list[Any], seconds: float) -> None:
@@ -158,11 +185,14 @@ def main() -> None:
         draining = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: draining.set())
         owner.send(READY)
-        while not draining.wait(2):
+        watches = [_Watch(name, actor, 2 * plan.settings.freeze_timeout) for name, actor in services.items()]
+        while not draining.wait(_TICK_SECONDS):
+            for watch in watches:
+                watch.tick()
             _bury_orphans(own)
             if any(process.status() == psutil.STATUS_ZOMBIE for process in vital):
                 _tear_down(home, 1)
-        _drain(services, plan.settings.drain_timeout + 1)
+        _drain([services["the gateway"], services["the router"]], plan.settings.drain_timeout + 1)
         _tear_down(home, 0)
     except Exception as error:
         owner.send(error if isinstance(error, TercetError) else StartError(f"Ray failed: {error!r}"))

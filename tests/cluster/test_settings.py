@@ -1,0 +1,119 @@
+"""SPEC, config files, seats and refusals: all that is decided before a worker loads."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tercet.cluster import memory
+from tercet.cluster.plan import default_workers, seat_workers, without_encoders
+from tercet.config import make_settings, read_config
+from tercet_common.errors import StartError
+from tercet_common.settings import Settings
+from tercet_common.spec import parse_spec
+
+GIB = 1 << 30
+
+
+def tercet(*arguments):
+    command = [sys.executable, "-m", "tercet", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def test_a_spec_counts_workers_and_orders_their_roles():
+    assert parse_spec("e, 2P,dp") == ["e", "p", "p", "pd"]
+
+
+@pytest.mark.parametrize("spec", ["", "e,,pd", "0pd", "ppd", "x", "e,p", "d", "p2,d", "99999999pd"])
+def test_a_bad_spec_is_refused_with_examples(spec):
+    with pytest.raises(StartError, match="such as epd"):
+        parse_spec(spec)
+
+
+@pytest.mark.parametrize("gpus", range(9))
+@pytest.mark.parametrize("encodes", [False, True])
+def test_by_default_each_gpu_gets_one_worker_and_every_role_is_there(gpus, encodes):
+    workers = default_workers(gpus, encodes)
+    workers = workers if encodes else without_encoders(workers)
+    seats = seat_workers(workers, [80 * GIB] * gpus, 16 * GIB)
+    assert sorted(seat.gpu for seat in seats) == (list(range(gpus)) or [None])
+    assert set("".join(workers)) == set("epd" if encodes else "pd")
+
+
+def test_workers_on_one_device_divide_its_memory():
+    encoder, prefill, decode = seat_workers(["e", "p", "d"], [100 * GIB], 0)
+    assert encoder.memory_bytes < prefill.memory_bytes == decode.memory_bytes
+    assert encoder.memory_bytes + 2 * decode.memory_bytes == pytest.approx(92 * GIB)
+    assert [seat.memory_bytes for seat in seat_workers(["pd", "pd"], [], 16 * GIB)] == [4 * GIB] * 2
+
+
+def test_large_workers_get_gpus_of_their_own_and_a_full_gpu_gets_none():
+    _, prefill, decode = seats = seat_workers(["e", "p", "d"], [80 * GIB, GIB, 80 * GIB], 0)
+    assert {prefill.gpu, decode.gpu} == {seat.gpu for seat in seats} == {0, 2}
+
+
+@pytest.mark.parametrize(("limit", "free"), [("max", 1000), ("600", 250), ("9000", 1000)])
+def test_a_containers_memory_limit_counts(tmp_path, limit, free):
+    for name, text in {"max": limit, "current": "400", "stat": "anon 350\ninactive_file 50"}.items():
+        (tmp_path / f"memory.{name}").write_text(text + "\n")
+    assert memory.free_on_host(1000, tmp_path) == free
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_is_read_as_people_save_it(tmp_path, encoding):
+    lines = ["model: m", "max-model-len: 4_096", "api_key: 0123", "prefix_cache: no", "dtype:", "logits_processor:"]
+    (file := tmp_path / "c.yaml").write_bytes("\r\n".join([*lines, "  ban: a:b"]).encode(encoding))
+    expected = Settings(
+        model="m", max_model_len=4096, api_key="0123", prefix_cache=False, logits_processor={"ban": "a:b"}
+    )
+    assert make_settings(read_config(file)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_modle_len: 9", "Did you mean max_model_len"),
+        ("port: 1\nport: 2", "sets port twice"),
+        ("dtype: half", "dtype: .*'bfloat16'"),
+        ("workers: [", "Cannot read"),
+        ("cors_origin: &a [*a]", "nested"),
+    ],
+)
+def test_a_fault_in_a_config_is_named(tmp_path, text, message):
+    (file := tmp_path / "c.yaml").write_text("model: m\n" + text)
+    with pytest.raises(StartError, match=message):
+        make_settings(read_config(file))
+
+
+def test_flags_override_the_config_and_a_taken_port_is_refused(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        (file := tmp_path / "c.yaml").write_text(json.dumps({"model": "m", "port": 0, "grpc_port": 0}))
+        result = tercet("serve", "--config", file, "--grpc-port", port)
+    assert result.returncode == 1
+    assert result.stderr == f"tercet: Port {port} is taken. Stop what uses it, or choose another with --grpc-port.\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a model"),
+        (["./nowhere"], "There is no folder ./nowhere"),
+        (["not a/model/name"], "neither a folder nor a Hugging Face model"),
+        ([sys.prefix], "config.json"),
+        (["m", "--workers", "e,p"], "has no decode worker"),
+        (["m", "--logits-processor", "a:b"], "NAME=a:b"),
+        (["m", "--chat-template", "nowhere"], "there is no file nowhere"),
+    ],
+)
+def test_a_bad_command_is_refused_by_name(arguments, message):
+    result = tercet("serve", "--port", 0, "--grpc-port", 0, *arguments)
+    assert result.returncode == 1
+    assert message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_command_line_imports_neither_torch_nor_ray():
+    code = "import sys, tercet.cli; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
