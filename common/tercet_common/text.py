@@ -32,9 +32,10 @@ class TextRules:
 class TextStream:
     """Decode decides when a choice stops. This holds back what may be part of the stop string, and cuts there."""
 
-    __slots__ = ("_held", "_rules", "_strip_space", "_unfinished")
+    __slots__ = ("_held", "_rules", "_strip_space", "_unfinished", "pieces")
 
     def __init__(self, rules: TextRules) -> None:
+        self.pieces = rules.pieces
         self._rules = rules
         self._strip_space = rules.strip_space
         self._held = b""  # May begin a stop string.
@@ -53,7 +54,7 @@ class TextStream:
         data = self._spell(tokens)
         if not tokens:
             return self._decode(data, final=True)
-        last = len(data) - len(rules.pieces[tokens[-1]])
+        last = len(data) - len(self.pieces[tokens[-1]])
         end = len(data)
         if tokens[-1] in rules.stop_tokens:
             end = end if rules.include_stop else last
@@ -65,7 +66,7 @@ class TextStream:
         return self._decode(data[:end], final=True)
 
     def _spell(self, tokens: Sequence[int]) -> bytes:
-        pieces = self._rules.pieces
+        pieces = self.pieces
         return self._held + b"".join([pieces[token] for token in tokens])
 
     def _decode(self, data: bytes, final: bool) -> str:

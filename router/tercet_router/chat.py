@@ -1,13 +1,16 @@
 """Turns a chat into the text of a prompt. What the client wrote stays text; only the template writes control tokens."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tercet_common.errors import InvalidRequestError
 from tercet_proto import inference_pb2 as api
-from tercet_router.checks import MAX_MESSAGES, at_most, parse_object
+from tercet_router.checks import MAX_CALL_CHARACTERS, MAX_MESSAGES, MAX_PARTS, at_most, parse_object
+from tercet_router.formats import QWEN, find_call_format, find_thinking
+from tercet_router.reply import ReplyForm
 from tercet_router.template import ChatTemplate, Message
+from tercet_router.tokenizer import Tokenizer
+from tercet_router.tools import fit_history, read_call, read_tools, spell_out
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # Arguments of the renderer, which a template variable must not replace.
@@ -21,48 +24,76 @@ _RESERVED = {
 class RenderedChat:
     text: str
     images: list[api.Image]
+    reply: ReplyForm
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, escape: Callable[[str], str], image_marker: str) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, image_marker: int | None) -> None:
         self._template = template
-        self._escape = escape
-        self._image_marker = image_marker
+        self._calls = find_call_format(template)
+        self._thinking = find_thinking(template)
+        self._image_marker = "" if image_marker is None else tokenizer.name(image_marker)
+        controls = tokenizer.vocabulary.special | ({image_marker} if image_marker is not None else set())
+        self._escape = tokenizer.escaper(controls)
+        # Tokens such as Qwen's <think> are not special, and the model's own turns and instructions may hold them.
+        markup = {token for token, text in tokenizer.added.items() if len(text.strip()) > 2 and text in template.source}
+        self._escape_outsider = tokenizer.escaper(controls | markup)
 
     def render(self, chat: api.Chat) -> RenderedChat:
-        if not chat.messages:
-            raise InvalidRequestError("messages must hold at least one message.", "messages")
-        at_most(len(chat.messages), MAX_MESSAGES, "messages", "entries")
+        _check_size(chat)
+        tools, schemas = read_tools(chat)
+        tools = self._escaped(tools)
         images: list[api.Image] = []
         messages = [self._message(message, images) for message in chat.messages]
-        text = self._template.render(messages, **self._options(chat))
-        return RenderedChat(text, images)
+        if self._calls:
+            messages = fit_history(messages, self._calls)
+        else:
+            messages, tools = spell_out(messages, tools, self._template.knows_system), []
+        text = self._template.render(messages, tools or None, **self._options(chat))
+
+        reply = ReplyForm(
+            calls=self._calls or QWEN,
+            schemas=schemas,
+            must_call=chat.tool_choice.mode == api.ToolChoice.REQUIRED or bool(chat.tool_choice.name),
+            many_calls=(chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"))
+            and not chat.tool_choice.name,
+        )
+        if self._thinking:
+            end = text.rstrip()
+            reply.thinking_open = end.endswith(self._thinking.begin)
+            if reply.thinking_open or not (end.endswith(self._thinking.end) or chat.continue_final_message):
+                reply.thinking = self._thinking
+        return RenderedChat(text, images, reply)
 
     def _options(self, chat: api.Chat) -> dict[str, Any]:
         options = parse_object(chat.template_kwargs_json, "chat_template_kwargs")
         if reserved := _RESERVED.intersection(options):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-        if chat.continue_final_message and chat.add_generation_prompt:
+        continues = chat.continue_final_message
+        if continues and chat.add_generation_prompt:
             raise InvalidRequestError(
                 "continue_final_message and add_generation_prompt cannot both be true.", "continue_final_message"
             )
-        answer = (
-            chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not chat.continue_final_message
-        )
-        return {
-            **self._escaped(options),
-            "add_generation_prompt": answer,
-            "continue_final_message": chat.continue_final_message,
-        }
+        answers = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
+        return {**self._escaped(options), "add_generation_prompt": answers, "continue_final_message": continues}
 
     def _message(self, message: api.Message, images: list[api.Image]) -> Message:
-        if message.role not in _ROLES:
+        role = _ROLES.get(message.role)
+        if role is None:
             raise InvalidRequestError(
                 f"A message has the role {message.role[:50]!r}; the roles are {', '.join(_ROLES)}.", "messages"
             )
-        shaped: Message = {"role": _ROLES[message.role], "content": self._content(message, images)}
+        shaped: Message = {"role": role, "content": self._content(message, images)}
         if message.name:
-            shaped["name"] = self._escape(message.name)
+            shaped["name"] = self._escape_outsider(message.name)
+        if message.reasoning:
+            shaped["reasoning_content"] = shaped["thinking"] = self._escape(message.reasoning)
+        if message.tool_calls:
+            if role != "assistant":
+                raise InvalidRequestError(f"A {role} message cannot have tool_calls.", "messages")
+            shaped["tool_calls"] = self._escaped([read_call(call) for call in message.tool_calls])
+        if role == "tool":
+            shaped["tool_call_id"] = self._escape_outsider(message.tool_call_id)
         return shaped
 
     def _content(self, message: api.Message, images: list[api.Image]) -> str | list[Message]:
@@ -74,7 +105,8 @@ class ChatRenderer:
                 runs.append([])
             else:
                 runs[-1].append(part.text)
-        texts = [self._escape("".join(run)) for run in runs]
+        escape = self._escape_outsider if message.role in ("user", "tool") else self._escape
+        texts = [escape("".join(run)) for run in runs]
         if len(texts) > 1 and not self._image_marker:
             raise InvalidRequestError("This model takes no images.", "messages")
         if len(texts) == 1 or not self._template.knows_images:
@@ -86,7 +118,17 @@ class ChatRenderer:
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self._escape(key): self._escaped(item) for key, item in value.items()}
+            return {self._escape_outsider(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._escaped(item) for item in value]
-        return self._escape(value) if isinstance(value, str) else value
+        return self._escape_outsider(value) if isinstance(value, str) else value
+
+
+def _check_size(chat: api.Chat) -> None:
+    if not chat.messages:
+        raise InvalidRequestError("messages must hold at least one message.", "messages")
+    at_most(len(chat.messages), MAX_MESSAGES, "messages", "entries")
+    parts = sum(len(message.content) + len(message.tool_calls) for message in chat.messages)
+    at_most(parts, MAX_PARTS, "messages", "parts and tool calls")
+    arguments = sum(len(call.arguments) for message in chat.messages for call in message.tool_calls)
+    at_most(arguments, MAX_CALL_CHARACTERS, "messages", "characters of tool-call arguments")

@@ -3,8 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
@@ -14,15 +14,13 @@ from tercet_proto import workers_pb2 as workers
 from tercet_router.chat import RenderedChat
 from tercet_router.checks import at_most, check_request, known_tokens
 from tercet_router.choices import Choices, spell
+from tercet_router.dispatch import Dispatcher
 from tercet_router.jobs import JobBuilder
 from tercet_router.metrics import RequestMetrics
 from tercet_router.prompts import Prompts
 from tercet_router.template import ChatTemplate
+from tercet_router.ticket import Ticket
 from tercet_router.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tercet_router.dispatch import Dispatcher
-    from tercet_router.ticket import Ticket
 
 T = TypeVar("T")
 Send = Callable[[api.GenerateResponse], Awaitable[None]]
@@ -40,7 +38,7 @@ class Generator:
         facts: workers.ModelFacts,
         tokenizer: Tokenizer,
         template: ChatTemplate | None,
-        dispatcher: "Dispatcher",
+        dispatcher: Dispatcher,
         metrics: RequestMetrics,
     ) -> None:
         self._settings = settings
@@ -57,13 +55,14 @@ class Generator:
             name=self._settings.name,
             max_model_len=self._facts.max_model_len,
             takes_images=self._facts.HasField("image_marker"),
+            encoder_decoder=self._facts.encoder_decoder,
         )
         if self._settings.generation_config == "model":
             model.default_sampling.CopyFrom(self._jobs.default_sampling)
         return model
 
     async def generate(self, request: api.GenerateRequest, send: Send | None) -> api.GenerateResponse:
-        """Returns the last message of the answer. The earlier ones go to `send`; without it, the last has everything."""
+        """Returns the answer's last message. Earlier ones go to `send`; without it, the last has everything."""
         arrival = time.perf_counter()
         size = request.ByteSize()
         await _run(size, check_request, request, self._settings, self._facts.vocabulary)
@@ -76,9 +75,14 @@ class Generator:
             self._jobs.fit(request, job, await self._dispatcher.card())
             job.request_id, job.stream = request_id, send is not None
             prompt = job.prompt.tokens[:]
-            choices = Choices(self._text_rules(request, job), self._tokenizer.vocabulary.pieces)
+            choices = Choices(self._text_rules(request, job), self._tokenizer.vocabulary, chat.reply if chat else None)
 
-            await ticket.start(job)
+            try:
+                await ticket.start(job)
+            except InvalidRequestError as error:
+                if chat and error.field == "structural_tag":  # It may be the tag that stands for the reply's form.
+                    raise chat.reply.blame(error) from None
+                raise
             self._metrics.prompt_tokens.inc(len(prompt))
             response = api.GenerateResponse(request_id=request_id)
             if send:
@@ -104,7 +108,7 @@ class Generator:
 
         usage = response.usage
         usage.prompt_tokens, usage.completion_tokens = len(prompt), choices.tokens
-        usage.cached_tokens = waiting[-1].cached_tokens
+        usage.cached_tokens, usage.reasoning_tokens = waiting[-1].cached_tokens, choices.reasoning_tokens
         self._metrics.cached_tokens.inc(usage.cached_tokens)
         self._metrics.duration.observe(time.perf_counter() - arrival)
         return response
@@ -126,18 +130,21 @@ class Generator:
         chat = self._prompts.render(request.chat) if request.HasField("chat") else None
         kind = request.grammar.WhichOneof("kind")
         grammar = request.grammar if kind and (kind != "json_object" or request.grammar.json_object) else None
+        if chat:
+            chat.reply.answer = grammar
+            grammar = chat.reply.grammar()
         return chat, self._jobs.build(request, grammar)
 
     async def _fill_prompt(
         self,
-        ticket: "Ticket",
+        ticket: Ticket,
         request: api.GenerateRequest,
         chat: RenderedChat | None,
         prompt: workers.Prompt,
         size: int,
         limit: int,
     ) -> None:
-        layouts: Any = ()
+        layouts: Sequence[workers.ImageLayout] = ()
         if chat and chat.images:
             layouts = await ticket.describe(
                 workers.Describe(
@@ -155,11 +162,11 @@ class Generator:
             stop_strings=[string.encode() for string in job.stops.strings],
             stop_tokens=frozenset(job.stops.tokens),
             include_stop=job.stops.include_string,
-            strip_space=vocabulary.leading_space and new_text,
+            strip_space=vocabulary.leading_space and new_text and not request.grammar.WhichOneof("kind"),
         )
 
     def _write_prompt(
-        self, request: api.GenerateRequest, prompt: list[int], ticket: "Ticket", response: api.GenerateResponse
+        self, request: api.GenerateRequest, prompt: list[int], ticket: Ticket, response: api.GenerateResponse
     ) -> None:
         if request.echo:
             response.prompt_tokens.extend(prompt)

@@ -19,15 +19,13 @@ class Prompts:
         self._settings = settings
         self._facts = facts
         self._tokenizer = tokenizer
-        self._marker = ""
-        if facts.HasField("image_marker"):
-            self._marker = tokenizer.name(facts.image_marker)
-            tokenizer.protect([facts.image_marker])
+        marker = facts.image_marker if facts.HasField("image_marker") else None
+        self._marker = "" if marker is None else tokenizer.name(marker)
         # transformers' processors add the tokenizer's special tokens to a rendered chat; its tokenizers do not.
         self._chat_special = bool(self._marker)
         if template is None and facts.encoder_decoder:
             template, self._chat_special = ChatTemplate(TEXTS_ONLY, {}), True
-        self._chats = template and ChatRenderer(template, tokenizer.escape, self._marker)
+        self._chats = ChatRenderer(template, tokenizer, marker) if template else None
         # An article is read from its start; a text that is to be continued needs its end.
         self._keep: Keep = "start" if facts.encoder_decoder else "end"
 

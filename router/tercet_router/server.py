@@ -7,7 +7,7 @@ import logging
 import traceback
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -18,13 +18,11 @@ from tercet_common import errors
 from tercet_common.settings import Settings
 from tercet_proto import inference_pb2 as api
 from tercet_proto import inference_pb2_grpc
+from tercet_router.dispatch import Dispatcher
 from tercet_router.generation import Generator, Send
 from tercet_router.metrics import RequestMetrics
 from tercet_router.template import ChatTemplate, find_template
 from tercet_router.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tercet_router.dispatch import Dispatcher
 
 T = TypeVar("T")
 Context = grpc.aio.ServicerContext
@@ -43,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 class Inference(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, settings: Settings, folder: Path, dispatcher: "Dispatcher") -> None:
+    def __init__(self, settings: Settings, folder: Path, dispatcher: Dispatcher) -> None:
         self._settings = settings
         self._dispatcher = dispatcher
         self._metrics = RequestMetrics(dispatcher.registry)
@@ -149,7 +147,7 @@ def _bind(server: grpc.aio.Server, settings: Settings) -> int:
 
 
 async def serve(
-    settings: Settings, folder: Path, dispatcher: "Dispatcher", started: Callable[[int], None], stop: asyncio.Event
+    settings: Settings, folder: Path, dispatcher: Dispatcher, started: Callable[[int], None], stop: asyncio.Event
 ) -> None:
     """Serves until `stop`, then lets the accepted requests finish. `started` is called with the bound port."""
     inference = await asyncio.to_thread(Inference, settings, folder, dispatcher)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,8 +31,6 @@ class Tokenizer:
         self.added: dict[int, str] = {
             token: entry.content for token, entry in self._backend.get_added_tokens_decoder().items()
         }
-        self._controls: dict[str, dict[str, int]] = defaultdict(dict)  # By their first two characters.
-        self.protect(self.vocabulary.special)
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -43,27 +41,32 @@ class Tokenizer:
         except (OSError, ValueError, AttributeError) as error:
             raise StartError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
 
-    def protect(self, tokens: Iterable[int]) -> None:
-        """Counts these among the control tokens."""
-        for token in tokens:
-            text = self.name(token)
-            self._controls[text[:2]][text] = token
-
     def name(self, token: int) -> str:
         return self._backend.id_to_token(token)
 
-    def escape(self, text: str) -> str:
-        """Marks the control tokens in `text`, so that `encode(..., escaped=True)` spells them out as plain text."""
-        text = unescape(text)
-        for head, group in self._controls.items():
-            if head in text:
-                for control, token in group.items():
-                    if control in text:
-                        soft = control[0] + _SOFT + control[1:]
-                        # Some tokenizers look for control tokens again after normalizing, or have them as words.
-                        found = token in self._escaping.encode(soft, add_special_tokens=False).ids
-                        text = text.replace(control, soft.replace(_SOFT, _HARD) if found else soft)
-        return text
+    def escaper(self, controls: Iterable[int]) -> Callable[[str], str]:
+        """A function that marks these tokens in a text, so that `encode(..., escaped=True)` spells them out."""
+        groups = defaultdict(list)  # By their first two characters, which most texts lack.
+        for token in controls:
+            groups[self.name(token)[:2]].append((self.name(token), token))
+
+        @functools.cache
+        def marked(control: str, token: int) -> str:
+            soft = control[0] + _SOFT + control[1:]
+            # Some tokenizers look for control tokens again after normalizing, or have them as words.
+            found = token in self._escaping.encode(soft, add_special_tokens=False).ids
+            return soft.replace(_SOFT, _HARD) if found else soft
+
+        def escape(text: str) -> str:
+            text = text.replace(_SOFT, "").replace(_HARD, "")
+            for head, group in groups.items():
+                if head in text:
+                    for control, token in group:
+                        if control in text:
+                            text = text.replace(control, marked(control, token))
+            return text
+
+        return escape
 
     @functools.cached_property
     def _escaping(self) -> Any:
@@ -110,10 +113,6 @@ class Tokenizer:
         pieces = self.vocabulary.spelling(skip_special)
         text = b"".join([pieces[token] for token in tokens]).decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.leading_space else text
-
-
-def unescape(text: str) -> str:
-    return text.replace(_SOFT, "").replace(_HARD, "")
 
 
 def too_long(length: int, limit: int, field: str, exact: bool = True) -> InvalidRequestError:
