@@ -79,6 +79,7 @@ def build_worker(
     preparers = None
     if isinstance(family, VisionFamily) and "e" in roles:
         preparers = Sandbox(Preparer, (folder, settings.max_image_pixels), min(max(cores // 2, 1), 8))
+    helpers: list[GrammarCompiler | Sandbox] = [helper for helper in (grammars, preparers) if helper]
 
     try:
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False) if preparers else None
@@ -146,10 +147,10 @@ def build_worker(
             selector.warm_up()
             start = _start_token(facts) if facts.encoder_decoder else None
             parts.append(Decode(site, selector, vocabulary, grammars, processors, settings.max_rows, start))
-        for helper in filter(None, (grammars, preparers)):
+        for helper in helpers:
             helper.wait_ready()
     except BaseException as error:
-        for helper in filter(None, (grammars, preparers)):
+        for helper in helpers:
             helper.close()
         if isinstance(error, torch.OutOfMemoryError):
             raise StartError(

@@ -63,7 +63,7 @@ class Worker:
                 port.beat()
                 self._listen()
                 if not self._step():
-                    select.select([port, self._site.alarm], [], [], _IDLE_SECONDS)
+                    select.select([port.fileno(), self._site.alarm], [], [], _IDLE_SECONDS)
                     with contextlib.suppress(BlockingIOError):
                         os.eventfd_read(self._site.alarm)
             self._report()

@@ -87,7 +87,8 @@ class _TextEncoder:
             attended = []
             for qkv in block.attention.enter(x).view(len(x), 3, 1, -1, stack.heads.size).split(lengths):
                 mask = None if bias is None else bias[..., : len(qkv), : len(qkv)].contiguous()
-                heads = F.scaled_dot_product_attention(*qkv.permute(1, 2, 3, 0, 4), attn_mask=mask, scale=stack.scale)
+                q, k, v = qkv.permute(1, 2, 3, 0, 4)
+                heads = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=stack.scale)
                 attended.append(heads[0].transpose(0, 1).flatten(1))
             x = block.attention.leave(x, torch.cat(attended))
             x = block.mlp.leave(x, block.mlp.enter(x))

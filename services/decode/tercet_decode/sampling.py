@@ -59,9 +59,8 @@ class Sampling(Search):
         if len(kept) < self.rows:
             rows = np.array(kept)
             self.rows = self.live = len(kept)
-            self.choices, self.seeds, tokens = (
-                [old[row] for row in kept] for old in (self.choices, self.seeds, tokens)
-            )
+            self.choices, self.seeds = [self.choices[row] for row in kept], [self.seeds[row] for row in kept]
+            tokens = [tokens[row] for row in kept]
             self.output.keep(rows)
         self._advance(kept, tokens, kept)
         self.output.append(tokens)

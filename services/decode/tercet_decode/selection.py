@@ -105,7 +105,8 @@ class Selector:
 
     def _constrain(self, groups: Sequence[Group], firsts: Sequence[int], scores: Tensor) -> None:
         """Built-in processors, then registered ones, then the grammar, which thus has the last word."""
-        edits, masked, matchers = Edits(), [], []
+        edits, matchers = Edits(), []
+        masked: list[int] = []
         for group, first in zip(groups, firsts, strict=False):
             group.penalties.list_edits(edits, first)
         edits.apply(scores)

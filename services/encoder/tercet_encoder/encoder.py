@@ -85,7 +85,8 @@ class Encoder(Role):
             source = signal.embed.source
             self._queue.append(_Wanted(signal.attempt, 0, signal.sender, source, Picture(np.array(source.tokens), "")))
             return
-        futures = self._prepared.pop(signal.attempt)
+        if not (futures := self._prepared.pop(signal.attempt, None)):
+            return
         for index in signal.embed.images:
             layout, picture = futures[index].result()
             self._queue.append(
@@ -114,7 +115,8 @@ class Encoder(Role):
     def _begin(self, room: int) -> None:
         """A run always finishes, even if its attempts end, so its pages can enter the cache at once. That way an
         image that several requests want is encoded once."""
-        pool, pictures, slots = self._site.embeddings, [], []
+        pool, slots = self._site.embeddings, []
+        pictures: list[Picture] = []
         while self._queue and (not pictures or self._queue[0].layout.embeddings <= room):
             layout = self._queue[0].layout
             keys = [layout.hash + page.to_bytes(4) for page in range(pages_for(layout.embeddings))]
