@@ -102,7 +102,7 @@ def _start_actors(plan: Plan, owner: Connection) -> dict[str, Any]:
 
 
 class _Watch:
-    """Kills an actor that stands still, so that Ray restarts it. A worker's relay is quicker, but can freeze with it."""
+    """Kills an actor that stands still, so that Ray restarts it. A worker's relay is quicker, but can freeze too."""
 
     def __init__(self, name: str, actor: Any, patience: float) -> None:
         self._name, self._actor, self._patience = name, actor, patience

@@ -57,9 +57,12 @@ def listener(address):
     raise AssertionError(f"Nothing listens on {address}.")
 
 
-def harm_a_busy_worker(cluster, role, harm, harmed):
+def harm_a_busy_worker(cluster, role, harm, harmed, calls):
+    """Or an idle one, should the calls be over before one is caught at work."""
+
     def busy():
-        return [w for w in workers(cluster) if w.roles == role and w.requests and w.id not in harmed]
+        over = all(call.done() for call in calls)
+        return [w for w in workers(cluster) if w.roles == role and (w.requests or over) and w.id not in harmed]
 
     victim = until(busy)[0]
     psutil.Process(victim.pid).send_signal(harm)
@@ -90,7 +93,7 @@ def run_chaos(cluster, faults, wave, seed=0):
             answers = readers.map(read, calls, hang_ups)
             if role == "d":  # in mid-answer, so that there is delivered text to go on from
                 cluster.generate(request("Hi", max_tokens=chance.randint(2, 12), stops={"ignore_eos": True}))
-            harm_a_busy_worker(cluster, role, harm, harmed)
+            harm_a_busy_worker(cluster, role, harm, harmed, calls)
             for one, answer, undisturbed in zip(seeds, answers, expected, strict=True):
                 assert answer in (None, undisturbed), f"request {one}, after {harm.name} to {role}"
             memory.append(sum(process.memory_info().rss for process in front))
@@ -130,15 +133,17 @@ def test_a_draining_router_or_gateway_finishes_its_streams_and_comes_back(cluste
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_clients_hear_unavailable_and_workers_go_on_when_the_router_is(cluster, harm):
     ids, router = {worker.id for worker in workers(cluster)}, listener(cluster.grpc_address)
-    calls = [cluster.stub.GenerateStream(request("Hi", picture(seed), n=8, **LONG)) for seed in range(2)]
-    next(calls[0])
-    router.send_signal(harm)
-    for call in calls:
+    with ThreadPoolExecutor(1) as client:
+        body = {"prompt": "Hi", "n": 8, "max_tokens": 1200, "ignore_eos": True}
+        over_http = client.submit(status, cluster, "/v1/completions", body)
+        until(lambda: any(worker.requests for worker in workers(cluster)))
+        call = cluster.stub.GenerateStream(request("Hi", picture(0), n=8, **LONG))
+        next(call)
+        router.send_signal(harm)
+        assert (status(cluster, "/health"), status(cluster, "/live")) == (503, 200)
         with pytest.raises(grpc.RpcError) as error:
             list(call)
-        assert error.value.code() == grpc.StatusCode.UNAVAILABLE
-    assert status(cluster, "/v1/completions", {"prompt": "Hi"}) == 503
-    assert (status(cluster, "/health"), status(cluster, "/live")) == (503, 200)
+        assert (error.value.code(), over_http.result()) == (grpc.StatusCode.UNAVAILABLE, 503)
     whole(cluster)
     assert {worker.id for worker in workers(cluster)} == ids
     assert status(cluster, "/v1/completions", {"prompt": "Hi"}) == 200
@@ -179,7 +184,7 @@ def test_the_only_prefill_worker_can_restart_five_times_under_load():
         for wave in range(5):
             seeds = range(20 * wave, 20 * wave + 20)
             calls = [cluster.stub.Generate.future(mixed_request(seed)) for seed in seeds]
-            harm_a_busy_worker(cluster, "p", signal.SIGKILL, harmed)
+            harm_a_busy_worker(cluster, "p", signal.SIGKILL, harmed, calls)
             until(lambda: status(cluster, "/health") == 503)
             assert status(cluster, "/live") == 200
             answers = [outcome([call.result(120)]) for call in calls]
