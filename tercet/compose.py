@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from tercet_common.errors import StartError
 from tercet_common.sandbox import Sandbox
@@ -18,7 +18,7 @@ from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary
 from tercet_core.leases import Leases
 from tercet_core.models.family import Family, TowerFamily, VisionFamily, family_of
-from tercet_core.models.weights import Weights, weight_files
+from tercet_core.models.weights import Weights
 from tercet_core.pages import PAGE, Pages, pages_for
 from tercet_core.runner import Runner
 from tercet_core.site import Role, Site
@@ -71,7 +71,7 @@ def build_worker(
 
     family = family_of(folder)
     encodes = family if isinstance(family, TowerFamily) else None
-    files = [] if settings.load_format == "dummy" else weight_files(folder)
+    files = [] if settings.load_format == "dummy" else family.files(folder)
     weights = Weights(files, family.renames, dtype, device)
     # Helper processes start while the model loads.
     processors = load_processors(settings.logits_processor) if "d" in roles else {}
@@ -82,7 +82,7 @@ def build_worker(
     helpers: list[GrammarCompiler | Sandbox] = [helper for helper in (grammars, preparers) if helper]
 
     try:
-        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False) if preparers else None
+        processor = family.processor(folder) if isinstance(family, VisionFamily) and preparers else None
         tokenizer = processor.tokenizer if processor else AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         facts = _facts(settings, folder, family, vocabulary, tokenizer.eos_token_id)

@@ -1,17 +1,14 @@
 """The small parts that models are made of. Each takes its weights from the checkpoint as it is built."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tercet_common.errors import StartError
 from tercet_core.kernels.linear import Norm, is_thin, thin_linear
 from tercet_core.kernels.pointwise import gate, rms_norm
-from tercet_core.kernels.rotary import Turn
 from tercet_core.models.weights import Weights
 
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
@@ -20,7 +17,6 @@ _OTHER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "quick_gelu": lambda x: x.mul_((1.702 * x).sigmoid_()),
 }
-_ROPE_KINDS = ("default", "linear", "llama3", "yarn")
 
 
 def check_activation(name: str) -> str:
@@ -106,29 +102,3 @@ class GeluMLP:
 
     def inner(self, x: Tensor) -> Tensor:
         return self.up.activated(x, self._activation)
-
-
-def check_rope(config: Any) -> None:
-    if (kind := config.rope_parameters["rope_type"]) not in _ROPE_KINDS:
-        raise StartError(f"The rope kind {kind!r} is not supported. Use a model with one of: {', '.join(_ROPE_KINDS)}.")
-
-
-class Rotary:
-    def __init__(self, config: Any, width: int, device: torch.device, axes: Tensor | None = None) -> None:
-        """`axes` says which axis of the positions each frequency reads. Default: the first."""
-        rope = config.rope_parameters
-        if rope["rope_type"] == "default":
-            frequencies, self._scale = default_frequencies(rope["rope_theta"], width), 1.0
-        else:
-            frequencies, self._scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-        self._frequencies = frequencies.to(device)
-        self._axes = None if axes is None else axes.to(device)
-
-    def __call__(self, positions: Tensor) -> Turn:
-        """`positions` is [axes, tokens]."""
-        places = positions.T[:, :1] if self._axes is None else positions.T.index_select(1, self._axes)
-        return Turn.of(places * self._frequencies, self._scale)
-
-
-def default_frequencies(base: float, width: int) -> Tensor:
-    return 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32) / width)

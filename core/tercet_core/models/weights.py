@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -34,6 +34,7 @@ class Weights:
         self.device = device
         self._dummy = not files
         self._prefix = ""
+        self._change: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
         self._taken: dict[str, int] = {}  # with their bytes
         self._stored: dict[str, tuple[safe_open, str]] = {}
         for path in files:
@@ -45,11 +46,19 @@ class Weights:
                 name = stored
                 for old, new in renames:
                     name = re.sub(old, new, name)
+                if name in self._stored and self._stored[name][1] != stored:
+                    raise StartError(f"The checkpoint has one weight twice: as {self._stored[name][1]} and {stored}.")
                 self._stored[name] = (file, stored)
 
     def under(self, prefix: str) -> "Weights":
         part = copy.copy(self)
         part._prefix = f"{self._prefix}{prefix}."
+        return part
+
+    def changed(self, change: Callable[[str, Tensor], Tensor]) -> "Weights":
+        """The same weights, each passed through `change` with its whole name as it is taken."""
+        part = copy.copy(self)
+        part._change = change
         return part
 
     def has(self, name: str) -> bool:
@@ -58,6 +67,9 @@ class Weights:
     def take(self, name: str, *shape: int) -> Tensor:
         name = self._prefix + name
         self._taken[name] = math.prod(shape) * self.dtype.itemsize
+        return self._change(name, self._read(name, shape))
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if self._dummy:
             generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
             tensor = torch.empty(shape, dtype=self.dtype, device=self.device).normal_(0, 0.02, generator=generator)
@@ -74,6 +86,11 @@ class Weights:
         """These may be there, as copies of others or as leftovers of training."""
         for name in names:
             self._taken.setdefault(self._prefix + name, 0)
+
+    def skip_all(self, names: str) -> None:
+        """The weights whose names, from here on, start as this regular expression: parts that serving never runs."""
+        pattern = re.compile(f"{re.escape(self._prefix)}(?:{names})")
+        self.skip(*(name.removeprefix(self._prefix) for name in self._stored if pattern.match(name)))
 
     def bytes_taken(self) -> int:
         return sum(self._taken.values())

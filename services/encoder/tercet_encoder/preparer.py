@@ -4,8 +4,6 @@ import hashlib
 import json
 from pathlib import Path
 
-from transformers import AutoProcessor
-
 from tercet_common.errors import InvalidRequestError
 from tercet_core.models.family import VisionFamily, family_of
 from tercet_core.models.vision import Picture
@@ -18,7 +16,7 @@ class Preparer:
         family = family_of(folder)
         assert isinstance(family, VisionFamily)
         self._family = family
-        self._processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        self._processor = family.processor(folder)
         self._max_pixels = max_pixels
 
     def __call__(self, data: bytes, low_detail: bool, options_json: str, salt: str) -> tuple[bytes, Picture]:

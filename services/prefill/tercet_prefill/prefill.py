@@ -65,7 +65,7 @@ class Prefill(Role):
             order,
             tokens,
             self._family.positions(len(tokens), order.prompt.images),
-            self._family.reach(tokens),
+            self._family.reach(embedded),
             embedded,
             np.zeros_like(tokens),
             prefix_keys(order.prompt, tokens),
