@@ -32,6 +32,12 @@ IMAGES = [
     request("Before ", PHOTO, " between ", TALL, width=4, max_tokens=20),
     request(TALL, "say", width=4, grammar={"regex": "(the|cat|and){2}"}, max_tokens=16),
 ]
+SOURCES = [
+    request(LONG[:17], max_tokens=20),
+    request(LONG[:300], width=2, max_tokens=40, beams={"length_penalty": 1}, stops={"min_tokens": 30}),
+    request(LONG[:33], width=4, max_tokens=20),
+    request("say", width=2, grammar={"choice": {"texts": ["yes", "the cat"]}}),
+]
 SCHEMA = {
     "type": "object",
     "properties": {"cat": {"type": "boolean"}, "name": {"enum": ["yes", "no"]}},
@@ -41,6 +47,8 @@ SCHEMA = {
 
 
 def _requests(served):
+    if oracle(served.model).encodes_text:
+        return SOURCES
     return IMAGES + TEXTS[:4] if oracle(served.model).processor else TEXTS
 
 
@@ -48,17 +56,19 @@ def _requests(served):
     *(Setup("llama", workers="pd", prefill_chunk=203, cuda_graphs=graphs) for graphs in (False, True)),
     *(Setup("qwen3_vl", workers="epd", prefill_chunk=37, cuda_graphs=graphs) for graphs in (False, True)),
     Setup("idefics3", workers="epd", cuda_graphs=False),
+    *(Setup("bart", workers="epd", prefill_chunk=37, cuda_graphs=graphs) for graphs in (False, True)),
+    Setup("t5", workers="epd", cuda_graphs=True),
 )
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "mixed"])
 def test_float32_equals_transformers(engine, together):
     engine.assert_equals_transformers(_requests(engine), together)
 
 
-@on_engine(Setup("qwen3_vl", workers="epd", dtype="bfloat16", cuda_graphs=True))
+@on_engine(*(Setup(model, workers="epd", dtype="bfloat16", cuda_graphs=True) for model in ("qwen3_vl", "bart")))
 def test_bfloat16_is_about_as_close_to_float32_as_transformers_own(engine):
     exact, rounded = oracle(engine.model), Oracle(model_folder(engine.model), torch.bfloat16)
-    prompts = [(WIDE, TALL, "side by side"), (LONG,), (LONG[:20],)]
-    asked = [request(*p, width=w, max_tokens=24, stops=ENDLESS, logprobs=0) for p in prompts for w in (None, 3)]
+    prompts = [(WIDE, TALL, "side by side") if exact.processor else ("Hello",), (LONG[:500],), (LONG[:20],)]
+    asked = [request(*p, width=w, max_tokens=24, stops=ENDLESS, logprobs=0) for p in prompts for w in (None, 2)]
     ours, theirs = [], []
     for each, response in zip(asked, engine.generate_together(asked), strict=True):
         choice = response.choices[-1]

@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import os
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import tokenizers
@@ -40,10 +41,17 @@ _PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.25, 0.2]}
 
 
 def model_folder(name):
-    """The folder of one of RANDOM_MODELS, or of a trained model on the hub. A folder stands for itself."""
+    """The folder of one of `random_models()`, or of a trained model on the hub. A folder stands for itself."""
     if Path(name).is_absolute():
         return Path(name)
-    return _built(name) if name in RANDOM_MODELS else _downloaded(name)
+    return _downloaded(name) if "/" in name else _built(name)
+
+
+@functools.cache
+def random_models():
+    """Builders by name: the RANDOM_MODELS of this file and of each *_models.py beside it."""
+    modules = [import_module(f"tests.support.{path.stem}") for path in sorted(Path(__file__).parent.glob("*models.py"))]
+    return {name: (build, module) for module in modules for name, build in module.RANDOM_MODELS.items()}
 
 
 @functools.cache
@@ -53,13 +61,15 @@ def _downloaded(name):
 
 @functools.cache
 def _built(name):
-    key = hashlib.sha256(Path(__file__).read_bytes() + hf.__version__.encode()).hexdigest()[:12]
+    build, module = random_models()[name]
+    sources = Path(__file__).read_text() + Path(module.__file__).read_text()
+    key = hashlib.sha256((sources + hf.__version__).encode()).hexdigest()[:12]
     root = Path(tempfile.gettempdir(), f"tercet-test-models-{os.getuid()}", key)
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / f"{name}.lock"):
         if not (root / name).exists():
             draft = Path(tempfile.mkdtemp(dir=root))
-            RANDOM_MODELS[name](draft)
+            build(draft)
             draft.rename(root / name)
     return root / name
 

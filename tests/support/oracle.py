@@ -42,9 +42,12 @@ def oracle(name):
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
         self.tokenizer = hf.AutoTokenizer.from_pretrained(folder)
-        sees = hasattr(hf.AutoConfig.from_pretrained(folder), "vision_config")
+        config = hf.AutoConfig.from_pretrained(folder)
+        sees, self.encodes_text = hasattr(config, "vision_config"), config.is_encoder_decoder
         self.processor = hf.AutoProcessor.from_pretrained(folder) if sees else None
         kind = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM
+        if self.encodes_text:
+            kind = hf.AutoModelForSeq2SeqLM
         self.model = kind.from_pretrained(folder, dtype=dtype).eval()
         ends = self.model.generation_config.eos_token_id
         self.eos = sorted({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
@@ -82,8 +85,11 @@ class Oracle:
         """The model's arguments for the request's prompt."""
         if request.HasField("prompt_tokens"):
             return {"input_ids": torch.tensor([request.prompt_tokens.ids])}
-        if request.HasField("prompt"):
-            return {"input_ids": torch.tensor([self.tokenizer.encode(request.prompt)])}
+        if request.HasField("prompt") or self.encodes_text:
+            text = request.prompt or "\n".join(map(self._content, request.chat.messages))
+            most = request.truncate_prompt_tokens or None
+            assert self.encodes_text or not most, "The oracle cuts only an encoder's input."
+            return {"input_ids": torch.tensor([self.tokenizer.encode(text, truncation=bool(most), max_length=most)])}
         messages = [{"role": message.role, "content": self._content(message)} for message in request.chat.messages]
         text = (self.processor or self.tokenizer).apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
@@ -99,10 +105,21 @@ class Oracle:
 
     def logprobs(self, request, tokens):
         """[len(tokens), logits width]: the model's own log-probabilities at each place of this output."""
-        inputs, force = self.inputs(request), lambda _, history: [tokens[len(history) - start]]
-        start = inputs["input_ids"].shape[1]
-        output = self._run(inputs, max_new_tokens=len(tokens), prefix_allowed_tokens_fn=force, output_logits=True)
+        inputs = self.inputs(request)
+
+        def force(histories, scores):
+            forced = torch.full_like(scores, -math.inf)
+            forced[:, tokens[histories.shape[1] - self._start(inputs)]] = 0
+            return forced
+
+        output = self._run(
+            inputs, num_beams=1, max_new_tokens=len(tokens), logits_processor=[force], output_logits=True
+        )
         return torch.cat(output.logits).log_softmax(-1)
+
+    def _start(self, inputs):
+        """How many tokens of a history come before the output: the prompt, or a decoder's start token."""
+        return 1 if self.encodes_text else inputs["input_ids"].shape[1]
 
     def _content(self, message):
         if not self.processor:
@@ -116,7 +133,7 @@ class Oracle:
     def _generate(self, request, processors=(), favoured=(), opposed=()):
         assert not request.sampling.temperature, "The oracle does not sample."
         inputs, n = self.inputs(request), request.n or 1
-        start = inputs["input_ids"].shape[1]
+        start = self._start(inputs)
         width = (request.beams.width or n) if request.HasField("beams") else 1
         ends = sorted({*request.stops.tokens, *([] if request.stops.ignore_eos else self.eos)})
         options = self._options(request, ends)
@@ -141,7 +158,7 @@ class Oracle:
         lengths = (output.beam_indices >= 0).sum(1).tolist()
         beams = zip(output.sequences.tolist(), lengths, output.sequences_scores.tolist(), strict=True)
         # A filler's -1e9 has been divided by its length's penalty.
-        power = options.get("length_penalty", 1)
+        power = options.get("length_penalty", self.model.generation_config.length_penalty or 1)
         return [
             Answer(tokens[start : start + length], score)
             for tokens, length, score in beams
@@ -184,6 +201,13 @@ class Oracle:
             "suppress_tokens": [*penalties.suppress_tokens, *range(len(self.tokenizer), width)],
         }
         options = {name: value for name, value in options.items() if value}
+        # The checkpoint's settings apply, unless the request or its grammar overrides them.
+        if request.grammar.WhichOneof("kind"):
+            options = {"min_length": 0, "no_repeat_ngram_size": 0, "forced_eos_token_id": None} | options
+        if request.stops.HasField("min_tokens"):
+            options["min_length"] = 0
+        if penalties.HasField("no_repeat_ngram_size"):
+            options["no_repeat_ngram_size"] = penalties.no_repeat_ngram_size
         if penalties.HasField("forced_last_token"):
             options["forced_eos_token_id"] = penalties.forced_last_token
         return options
@@ -206,7 +230,9 @@ class Oracle:
 
         yield controls
         if request.grammar.WhichOneof("kind"):
-            yield _Grammar(self._compile(request.grammar), start)
+            forces_first = self.encodes_text and self.model.generation_config.forced_bos_token_id is not None
+            bypassed = forces_first or penalties.HasField("forced_first_token")
+            yield _Grammar(self._compile(request.grammar), start + bypassed)
 
     def _compile(self, grammar):
         width = self.model.config.get_text_config().vocab_size
@@ -229,6 +255,8 @@ class _Grammar:
         self.compiled, self.start = compiled, start
 
     def __call__(self, histories, scores):
+        if histories.shape[1] < self.start:
+            return scores
         masks = torch.zeros_like(xgrammar.allocate_token_bitmask(*scores.shape))
         for row, output in enumerate(histories[:, self.start :].tolist()):
             matcher = xgrammar.GrammarMatcher(self.compiled)
