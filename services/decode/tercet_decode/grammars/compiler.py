@@ -8,9 +8,9 @@ from pathlib import Path
 
 from xgrammar import CompiledGrammar, TokenizerInfo
 
-from tercet_common.errors import InvalidRequestError
+from tercet_common.errors import InternalError, InvalidRequestError
 from tercet_common.sandbox import Sandbox
-from tercet_decode.grammars.builder import Builder, describe_tokens
+from tercet_decode.grammars.builder import describe_tokens, start_helper
 from tercet_proto import inference_pb2
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -23,7 +23,7 @@ class GrammarCompiler:
     def __init__(self, folder: Path, width: int, timeout: float) -> None:
         """`width` is that of the logits."""
         self._timeout = timeout
-        self._sandbox = Sandbox(Builder, (folder, width), _HELPERS)
+        self._sandbox = Sandbox(start_helper, (folder, width), _HELPERS)
         self._threads = ThreadPoolExecutor(_HELPERS, thread_name_prefix="grammar")
         self._tokens = self._threads.submit(self._describe_tokens, width)
         self._lock = threading.Lock()
@@ -45,7 +45,7 @@ class GrammarCompiler:
         field = grammar.WhichOneof("kind") or "grammar"
         if len(source) > MAX_GRAMMAR_BYTES:
             refused: Future[CompiledGrammar] = Future()
-            message = f"{field} has {len(source):,} bytes, and the limit is {MAX_GRAMMAR_BYTES:,}"
+            message = f"{field} has {len(source):,} bytes, and the limit is {MAX_GRAMMAR_BYTES:,}."
             refused.set_exception(InvalidRequestError(message, field))
             return refused
         key = hashlib.sha256(source).digest()
@@ -55,14 +55,14 @@ class GrammarCompiler:
             self._grammars.move_to_end(key)
             return self._grammars[key]
 
-    def _describe_tokens(self, width: int) -> dict[bool, TokenizerInfo]:
+    def _describe_tokens(self, width: int) -> dict[str, TokenizerInfo]:
         self._sandbox.wait_ready()
         spellings = self._sandbox.submit(None, timeout=60).result()
-        return {tagged: describe_tokens(pieces, width) for tagged, pieces in spellings.items()}
+        return {name: describe_tokens(pieces, width) for name, pieces in spellings.items()}
 
     def _build(self, key: bytes, source: bytes, field: str) -> CompiledGrammar:
         try:
-            tokens = self._tokens.result()[field == "structural_tag"]
+            tokens = self._tokens.result()["tagged" if field == "structural_tag" else "plain"]
             compiled = CompiledGrammar.deserialize_json(
                 self._sandbox.submit(source, timeout=self._timeout).result(), tokens
             )
@@ -71,9 +71,11 @@ class GrammarCompiler:
                 del self._grammars[key]
             if isinstance(error, TimeoutError):
                 raise InvalidRequestError(
-                    f"{field} took more than {self._timeout:g} s to compile: simplify it, or raise --grammar-timeout",
+                    f"{field} took more than {self._timeout:g} s to compile: simplify it, or raise --grammar-timeout.",
                     field,
                 ) from None
+            if isinstance(error, InternalError) and self._tokens.exception() is None:
+                raise InvalidRequestError(f"{field} could not be compiled: {error}.", field) from None
             raise
         self._admit(key, compiled.memory_size_bytes)
         return compiled

@@ -1,5 +1,6 @@
 """Where each row stands in its grammar, and which tokens may follow."""
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,10 @@ from xgrammar import BatchGrammarMatcher, CompiledGrammar, GrammarMatcher
 
 from tercet_common.errors import InternalError
 
-_batch = BatchGrammarMatcher(max_threads=1)
+# xgrammar starts its threads anew in each call, which pays only with many rows to a thread.
+_ROWS_A_THREAD = 16
+_MOST_THREADS = min(len(os.sched_getaffinity(0)) // 2, 8) or 1
+_BATCHES = [BatchGrammarMatcher(max_threads=max(threads, 1)) for threads in range(_MOST_THREADS + 1)]
 
 
 class Matchers:
@@ -28,4 +32,6 @@ class Matchers:
 
 def fill_masks(matchers: Sequence[GrammarMatcher], bitmask: torch.Tensor) -> None:
     """In `bitmask`, int32 [matchers, ceil(width / 32)] on the host, sets the bit of each token that may follow."""
-    _batch.batch_fill_next_token_bitmask(list(matchers), bitmask)
+    batch = _BATCHES[min(len(matchers) // _ROWS_A_THREAD, _MOST_THREADS)]
+    # As an array, pinned memory is plain host memory to xgrammar.
+    batch.batch_fill_next_token_bitmask(list(matchers), bitmask.numpy())

@@ -1,0 +1,113 @@
+"""Helper processes: results, faults, time limits and clean ends."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from tercet_common.errors import InternalError, InvalidRequestError, StartError
+from tercet_common.sandbox import Sandbox
+from tests.support.helpers import evaluator
+
+
+@pytest.fixture
+def sandbox():
+    with contextlib.closing(Sandbox(evaluator, (), 2)) as sandbox:
+        yield sandbox
+
+
+def run(sandbox, expression, value=None, timeout=60):
+    return sandbox.submit(expression, value, timeout=timeout).result()
+
+
+def wait_until_gone(pids):
+    def alive(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 20
+    while any(map(alive, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_large_bytes_and_arrays_cross_unchanged(sandbox):
+    array = np.random.default_rng(0).random((1000, 1000))
+    data, doubled = run(sandbox, "value[0], value[1] * 2", (array.tobytes(), array))
+    assert data == array.tobytes()
+    assert np.array_equal(doubled, array * 2)
+    assert doubled.flags.writeable
+
+
+def test_a_helper_sees_no_gpu_and_has_one_thread(sandbox):
+    assert run(sandbox, "os.environ['CUDA_VISIBLE_DEVICES'], len(os.listdir('/proc/self/task'))") == ("", 1)
+
+
+def test_an_error_reaches_its_own_call_alone(sandbox):
+    with pytest.raises(InvalidRequestError, match="no good") as refused:
+        run(sandbox, "throw(value)", InvalidRequestError("no good", "regex"))
+    assert refused.value.field == "regex"
+    with pytest.raises(InternalError, match="ZeroDivisionError"):
+        run(sandbox, "1 / 0")
+    assert run(sandbox, "1 + 1") == 2
+
+
+@pytest.mark.parametrize(("expression", "error"), [("time.sleep(100)", TimeoutError), ("os._exit(1)", InternalError)])
+def test_a_helper_that_hangs_or_crashes_is_replaced_from_the_same_template(sandbox, expression, error):
+    pid, template = run(sandbox, "os.getpid(), os.getppid()")
+    with pytest.raises(error):
+        run(sandbox, expression, timeout=0.5 if error is TimeoutError else 60)
+    wait_until_gone([pid])
+    assert run(sandbox, "os.getppid()") == template
+
+
+def test_a_template_that_was_killed_is_started_again(sandbox):
+    pid, template = run(sandbox, "os.getpid(), os.getppid()")
+    psutil.Process(template).kill()
+    wait_until_gone([pid, template])
+    assert run(sandbox, "os.getppid()") != template
+
+
+def test_a_slow_call_holds_up_no_other(sandbox):
+    slow = sandbox.submit("time.sleep(100)", None, timeout=100)
+    assert run(sandbox, "3") == 3
+    assert not slow.done()
+
+
+def test_a_cancelled_call_is_never_run(sandbox, tmp_path):
+    for _ in range(2):
+        sandbox.submit("time.sleep(0.5)", None, timeout=60)
+    assert sandbox.submit("value.touch()", tmp_path / "ran", timeout=60).cancel()
+    assert run(sandbox, "3") == 3
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_factory_that_fails_fails_the_start():
+    with contextlib.closing(Sandbox(evaluator, (StartError("no tokenizer"),), 1)) as sandbox:
+        pytest.raises(StartError, sandbox.wait_ready).match("no tokenizer")
+
+
+def test_closing_ends_the_processes_and_their_calls(sandbox):
+    pids = run(sandbox, "os.getpid(), os.getppid()")
+    slow = sandbox.submit("time.sleep(100)", None, timeout=100)
+    sandbox.close()
+    wait_until_gone(pids)
+    assert slow.cancelled() or isinstance(slow.exception(), InternalError)
+
+
+def test_busy_helpers_die_with_an_owner_that_is_killed():
+    program = (
+        "from tercet_common.sandbox import Sandbox; from tests.support.helpers import evaluator;"
+        "Sandbox(evaluator, (), 1).submit('print(os.getpid(), os.getppid(), flush=True), time.sleep(100)', 0,"
+        "timeout=100).result()"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, env=environment) as owner:
+        helper, template = map(int, owner.stdout.readline().split())
+        owner.kill()
+    wait_until_gone([helper, template])

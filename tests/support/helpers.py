@@ -1,0 +1,14 @@
+"""A sandbox factory, in a module that a helper process can import."""
+
+import os
+import time
+
+
+def throw(error):
+    raise error
+
+
+def evaluator(error=None):
+    if error:
+        raise error
+    return lambda expression, value: eval(expression, {"os": os, "time": time, "throw": throw, "value": value})
