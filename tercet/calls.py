@@ -108,7 +108,7 @@ def _with_pictures(conversation: list[Any], pictures: list[Picture]) -> list[Any
         raise refusal("messages", "images need a message to go with.")
     *earlier, last = conversation
     content = last.get("content") or []
-    parts = [{"type": "image", "image": picture} for picture in pictures]
+    parts = [picture_file(picture) for picture in pictures]
     return [*earlier, {**last, "content": [*parts, *([content] if isinstance(content, str) else content)]}]
 
 
@@ -121,8 +121,8 @@ def _plain(message: Any, files: list[bytes], detail: Detail | None) -> Any:
         match part:
             case str():
                 part = {"type": "text", "text": part}
-            case (Image.Image() | os.PathLike() | bytes() as picture) | {"type": "image", "image": picture}:
-                files.append(picture_file(picture))
+            case Image.Image() | os.PathLike() | bytes():
+                files.append(picture_file(part))
                 part = {"type": "image_url", "image_url": "", "detail": detail}
             case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
                 # Such parts may come from a program's own users, who must not reach its files or its network.
