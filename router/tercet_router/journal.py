@@ -6,12 +6,17 @@ from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 
 
+class StrayedError(Exception):
+    """A beam search that was run again has left what was delivered. Rounding can do that."""
+
+
 class Journal:
     def __init__(self) -> None:
         self._tokens: defaultdict[int, list[int]] = defaultdict(list)
         self._finished: set[int] = set()
         self._repeats: dict[int, int] = {}
         """For each choice that the attempt has not caught up on, the tokens that it will report again."""
+        self._strayed = False
 
     def record(self, report: pb.Tokens) -> bool:
         """Cut from the report what was delivered before. Return whether anything is left."""
@@ -34,13 +39,19 @@ class Journal:
             job.prompt.tokens.extend(self._tokens[0])
             job.resumed = len(self._tokens[0])
             return
-        for choice in range(1 if job.HasField("beams") else job.n):
-            job.forced.append(api.TokenIds(ids=self._tokens[choice]))
-            self._repeats[choice] = len(self._tokens[choice])
+        choices = range(1 if job.HasField("beams") else job.n)
+        self._repeats = {choice: len(self._tokens[choice]) for choice in choices}
+        # Forcing leaves a search one beam where it had many, which changes its result. So that is the last resort.
+        if self._strayed or not job.HasField("beams"):
+            job.forced.extend(api.TokenIds(ids=self._tokens[choice]) for choice in choices)
 
     def _trim(self, report: pb.Tokens) -> bool:
-        choice = report.choice
-        repeated = min(self._repeats[choice], len(report.tokens))
+        choice, delivered = report.choice, self._tokens[report.choice]
+        start, repeated = len(delivered) - self._repeats[choice], min(self._repeats[choice], len(report.tokens))
+        ends_early = report.finish_reason and repeated < self._repeats[choice]
+        if ends_early or report.tokens[:repeated] != delivered[start : start + repeated]:
+            self._strayed = True
+            raise StrayedError
         self._repeats[choice] -= repeated
         del report.tokens[:repeated]
         del report.logprobs[:repeated]

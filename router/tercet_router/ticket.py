@@ -15,7 +15,7 @@ from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 from tercet_router import placement
 from tercet_router.attempt import Attempt
-from tercet_router.journal import Journal
+from tercet_router.journal import Journal, StrayedError
 from tercet_router.links import Link
 
 if TYPE_CHECKING:
@@ -102,8 +102,12 @@ class Ticket:
         if not self._decoding and self.attempt:
             self._decoding = self._accepted = True
             self.attempt.leave_to_decode()
-        if not self._journal.record(report):
-            return
+        try:
+            if not self._journal.record(report):
+                return
+        except StrayedError:
+            self._losses += 1
+            return self._retry("strayed", "it did not repeat what was delivered")
         if self._crashes:
             self._crashes.clear()
             self._dispatcher.last_attempts.leave(self)
@@ -154,6 +158,9 @@ class Ticket:
     def _on_failed(self, sender: Link, failed: pb.Failed) -> None:
         if failed.cause == pb.Failed.PREEMPTED:
             self._retry("preempted", failed.message)
+        elif failed.cause == pb.Failed.OUTGROWN and self._job:
+            self._job.prompt.long_rope = True
+            self._retry("long_rope", failed.message)
         elif failed.cause == pb.Failed.LOST:
             self._losses += 1
             sender.introduced.clear()  # another router may have told it to forget a peer

@@ -36,7 +36,8 @@ def fetch_model(settings: Settings, progress: Callable[[str], None]) -> Path:
 
 def has_encoder(folder: Path) -> bool:
     config = _read(folder / "config.json")
-    return bool(config.get("vision_config") or config.get("is_encoder_decoder"))
+    # Phi-4-multimodal, as published, has `embd_layer` instead of a vision_config.
+    return any(config.get(name) for name in ("vision_config", "embd_layer", "is_encoder_decoder"))
 
 
 def _read(file: Path) -> Any:

@@ -5,6 +5,7 @@ import io
 import random
 import threading
 import time
+from collections import Counter
 
 import grpc
 import pytest
@@ -14,6 +15,7 @@ from tercet_core.leases import Leases
 from tercet_core.pages import Pages
 from tercet_core.transfer import Transfers
 from tercet_proto import inference_pb2 as api
+from tercet_router.ticket import Ticket
 from tests.support.harm import mixed_request, outcome, retries, until
 from tests.support.oracle import oracle
 from tests.support.pictures import picture
@@ -141,6 +143,24 @@ def test_preempted_requests_of_every_kind_give_their_undisturbed_answers(engine)
     crowded = [outcome(call) for call in calls]
     assert retries(engine, "preempted") > before
     assert crowded == [outcome([engine.generate(one)]) for one in asked]
+
+
+@on_engine(SPLIT)
+@pytest.mark.parametrize("reports", [1, 2, 7])
+def test_a_stream_of_any_kind_can_be_moved_after_its_first_reports(engine, monkeypatch, reports):
+    asked, on_tokens, seen = [mixed_request(seed) for seed in range(5000, 5024)], Ticket.on_tokens, Counter()
+    undisturbed = [outcome([response]) for response in engine.generate_together(asked)]
+
+    def move(ticket, report):
+        on_tokens(ticket, report)
+        seen[ticket] += 1
+        if seen[ticket] == reports and not report.finish_reason:
+            ticket._retry("preempted", "")
+
+    monkeypatch.setattr(Ticket, "on_tokens", move)
+    calls = [engine.stub.GenerateStream(one, timeout=200) for one in asked]
+    assert [outcome(call) for call in calls] == undisturbed
+    assert not retries(engine, "strayed")
 
 
 @on_engine(TINY[0])

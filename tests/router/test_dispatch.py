@@ -11,7 +11,7 @@ from tercet_common.errors import InternalError, InvalidRequestError, OverloadedE
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 from tercet_router import placement, ticket
-from tercet_router.journal import Journal
+from tercet_router.journal import Journal, StrayedError
 from tests.support.toy import POISON, Wired, toy_answer
 
 LONG = list(range(2, 900))
@@ -151,6 +151,19 @@ def test_a_finished_choice_is_not_delivered_again_but_its_last_flag_is():
     again = pb.Tokens(**first, last=True)
     assert journal.record(again)
     assert again == pb.Tokens(last=True)
+
+
+@pytest.mark.parametrize("stray", [{"tokens": [5, 9]}, {"tokens": [5], "finish_reason": api.STOP}])
+def test_a_beam_search_is_run_again_freely_and_forced_only_after_it_strays(stray):
+    journal, free, forced = Journal(), pb.Job(n=1, beams={"width": 2}), pb.Job(n=1, beams={"width": 2})
+    journal.record(pb.Tokens(tokens=[5, 6]))
+    journal.resume(free, pb.ModelFacts())
+    assert not free.forced and not free.resumed
+    with pytest.raises(StrayedError):
+        journal.record(pb.Tokens(**stray))
+    journal.resume(forced, pb.ModelFacts())
+    assert forced.forced[0].ids == [5, 6]
+    assert journal.record(report := pb.Tokens(tokens=[5, 6, 7])) and report.tokens == [7]
 
 
 @in_a_loop

@@ -1,0 +1,129 @@
+"""Figures for overload, caches and recovery: `python -m bench.operations overload|caches|recovery`."""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from bench.load import RefusedError, connect, drive, send
+from bench.workloads import SERVED_NAME, Request, Workload, make_requests
+from tercet.cluster import Cluster
+from tercet_common.settings import Settings
+
+_TEXT_MODEL, _VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+_QUEUE = 32
+_RUNS = 3
+
+Figures = dict[str, float]
+
+
+def _changed(request: Request, **fields: Any) -> Request:
+    return Request(request.path, json.dumps(json.loads(request.body) | fields).encode())
+
+
+async def overload(http: aiohttp.ClientSession, rng: np.random.Generator) -> Figures:
+    """The best throughput with a full queue and no refusal, then that under ten times as many arrivals."""
+    work = Workload(prompt=32, output=16, clients=_QUEUE, requests=4 * _QUEUE)
+    await drive(http, make_requests(replace(work, requests=_QUEUE), rng), _QUEUE)
+    start = time.perf_counter()
+    await drive(http, make_requests(work, rng), _QUEUE)
+    seconds = time.perf_counter() - start
+    best, refusals, probes = work.requests / seconds, [], []
+
+    async def arrive(request: Request, delay: float) -> None:
+        await asyncio.sleep(delay)
+        sent = time.perf_counter()
+        try:
+            await send(http, request)
+        except RefusedError as error:
+            if error.status != 429:
+                raise
+            refusals.append(time.perf_counter() - sent)
+
+    flood = make_requests(replace(work, requests=10 * work.requests), rng)
+    start = time.perf_counter()
+    arrivals = asyncio.gather(*map(arrive, flood, rng.uniform(0, seconds, len(flood))))
+    while not arrivals.done():
+        sent = time.perf_counter()
+        async with http.get("/health", raise_for_status=True):
+            probes.append(time.perf_counter() - sent)
+        await asyncio.wait([arrivals], timeout=0.2)
+    await arrivals
+    flooded = (len(flood) - len(refusals)) / (time.perf_counter() - start)
+    return {
+        "best_requests_per_s": best,
+        "flooded_requests_per_s": flooded,
+        "share_kept": flooded / best,
+        "slowest_429_ms": 1e3 * max(refusals),
+        "slowest_health_ms": 1e3 * max(probes),
+    }
+
+
+async def caches(http: aiohttp.ClientSession, rng: np.random.Generator) -> Figures:
+    """Time to the first token of a first and a second turn, after a long text and after an image."""
+    figures = {}
+    kinds = {"text": Workload(2000, 1, 1, _RUNS), "image": Workload(16, 1, 1, _RUNS, images=1, side=512, one_tile=True)}
+    for kind, work in kinds.items():
+        firsts, seconds = [], []
+        for request in make_requests(work, rng):
+            body = json.loads(request.body)
+            turn = [{"role": "assistant", "content": "I see."}, {"role": "user", "content": "And what else is there?"}]
+            more = {"messages": body["messages"] + turn} if work.images else {"prompt": body["prompt"] + [300] * 16}
+            firsts.append((await send(http, request)).seconds)
+            seconds.append((await send(http, _changed(request, **more))).seconds)
+        figures[f"{kind}_first_ms"], figures[f"{kind}_second_ms"] = 1e3 * median(firsts), 1e3 * median(seconds)
+        figures[f"{kind}_speed_up"] = median(firsts) / median(seconds)
+    return figures
+
+
+async def recovery(http: aiohttp.ClientSession, rng: np.random.Generator) -> Figures:
+    """The longest gap in a stream whose decode worker is killed, beside the time that its prompt first took."""
+    work = Workload(prompt=256, output=96, clients=1, requests=2)
+    warm_up, request = make_requests(work, rng)
+    calm = await send(http, warm_up)
+    streaming = asyncio.create_task(send(http, request))
+    await asyncio.sleep(calm.seconds / 2)
+    async with http.get("/cluster") as response:
+        (victim,) = [w for w in (await response.json())["workers"] if w["requests"] and "d" in w["roles"]]
+    os.kill(victim["pid"], signal.SIGKILL)
+    arrivals = (await streaming).arrivals
+    gap = max(later - earlier for earlier, later in itertools.pairwise(arrivals))
+    return {"first_token_ms": 1e3 * arrivals[0], "longest_gap_ms": 1e3 * gap}
+
+
+_MEASURES: dict[str, tuple[Callable[..., Awaitable[Figures]], dict[str, Any]]] = {
+    "overload": (overload, {"model": _TEXT_MODEL, "max_requests": _QUEUE}),
+    "caches": (caches, {"model": _VISION_MODEL}),
+    "recovery": (recovery, {"model": _TEXT_MODEL, "workers": "p,2d"}),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=_MEASURES)
+    for flag in ("--model", "--workers", "--load-format"):
+        parser.add_argument(flag, default=argparse.SUPPRESS)
+    arguments = vars(parser.parse_args())
+    measure, usual = _MEASURES[arguments.pop("measure")]
+
+    async def run(port: int) -> Figures:
+        async with connect(port) as http:
+            return await measure(http, np.random.default_rng(0))
+
+    with Cluster(Settings(served_model_name=SERVED_NAME, port=0, grpc_port=0, **usual | arguments)) as cluster:
+        for name, value in asyncio.run(run(cluster.settings.port)).items():
+            print(f"{name:24} {value:9.2f}")
+
+
+if __name__ == "__main__":
+    main()
