@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from tercet_common.errors import StartError
 from tercet_common.sandbox import Sandbox
 from tercet_common.settings import Settings
-from tercet_common.vocabulary import Vocabulary
+from tercet_common.vocabulary import Vocabulary, load_tokenizer
 from tercet_core.leases import Leases
 from tercet_core.models.family import Family, TowerFamily, VisionFamily, family_of
 from tercet_core.models.weights import Weights
@@ -83,7 +83,7 @@ def build_worker(
 
     try:
         processor = family.processor(folder) if isinstance(family, VisionFamily) and preparers else None
-        tokenizer = processor.tokenizer if processor else AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = processor.tokenizer if processor else load_tokenizer(folder)
         vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         facts = _facts(settings, folder, family, vocabulary, tokenizer.eos_token_id)
 
@@ -146,7 +146,8 @@ def build_worker(
             selector = Selector(runner, facts.vocabulary, site.fail)
             selector.warm_up()
             start = _start_token(facts) if facts.encoder_decoder else None
-            parts.append(Decode(site, selector, vocabulary, grammars, processors, settings.max_rows, start))
+            limits = (settings.max_rows, start, family.short_context)
+            parts.append(Decode(site, selector, vocabulary, grammars, processors, *limits))
         for helper in helpers:
             helper.wait_ready()
     except BaseException as error:

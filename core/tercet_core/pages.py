@@ -22,7 +22,7 @@ def slots_of(pages: Sequence[int]) -> np.ndarray:
 
 
 def prefix_keys(prompt: pb.Prompt, tokens: np.ndarray) -> list[bytes]:
-    """A key for each page that another prompt could reuse. It chains the salt, the tokens and the images so far.
+    """A key for each page that another prompt could reuse. It chains the rope, salt, tokens and images so far.
 
     The last token is always computed again, since its hidden row is not kept; so is a prompt that wants logprobs.
     """
@@ -31,7 +31,7 @@ def prefix_keys(prompt: pb.Prompt, tokens: np.ndarray) -> list[bytes]:
     images: dict[int, bytes] = {}
     for image in prompt.images:
         images[image.start // PAGE] = images.get(image.start // PAGE, b"") + image.hash
-    keys, key = [], hashlib.sha256(prompt.cache_salt.encode()).digest()
+    keys, key = [], hashlib.sha256(bytes([prompt.long_rope]) + prompt.cache_salt.encode()).digest()
     for page in range((len(tokens) - 1) // PAGE):
         key = hashlib.sha256(key + tokens[page * PAGE : (page + 1) * PAGE].tobytes() + images.get(page, b"")).digest()
         keys.append(key)

@@ -158,20 +158,22 @@ class ImageLayout(_message.Message):
     def __init__(self, hash: _Optional[bytes] = ..., tokens: _Optional[_Iterable[int]] = ..., embeddings: _Optional[int] = ..., grid: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("tokens", "images", "cache_salt", "logprobs", "priority", "arrival")
+    __slots__ = ("tokens", "images", "cache_salt", "logprobs", "priority", "arrival", "long_rope")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ARRIVAL_FIELD_NUMBER: _ClassVar[int]
+    LONG_ROPE_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     images: _containers.RepeatedCompositeFieldContainer[ImageLayout]
     cache_salt: str
     logprobs: int
     priority: int
     arrival: float
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageLayout, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., arrival: _Optional[float] = ...) -> None: ...
+    long_rope: bool
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageLayout, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., arrival: _Optional[float] = ..., long_rope: _Optional[bool] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("request_id", "prompt", "encoder", "prefill", "max_tokens", "n", "sampling", "beams", "penalties", "stops", "grammar", "logits_processors", "logprobs", "skip_special_tokens", "forced", "resumed", "stream", "score_length_penalty")
@@ -285,10 +287,12 @@ class Failed(_message.Message):
         INVALID: _ClassVar[Failed.Cause]
         PREEMPTED: _ClassVar[Failed.Cause]
         LOST: _ClassVar[Failed.Cause]
+        OUTGROWN: _ClassVar[Failed.Cause]
     INTERNAL: Failed.Cause
     INVALID: Failed.Cause
     PREEMPTED: Failed.Cause
     LOST: Failed.Cause
+    OUTGROWN: Failed.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]

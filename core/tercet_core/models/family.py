@@ -9,9 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL.Image import Image
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor
 
 from tercet_common.errors import InvalidRequestError, StartError
+from tercet_common.vocabulary import load_tokenizer
 from tercet_core.models import families
 from tercet_core.models.decoder import Decoder, LanguageModel, Traits
 from tercet_core.models.rope import check_rope, ropes_of, short_context
@@ -122,7 +123,7 @@ class Processor(NamedTuple):
     @staticmethod
     def load(folder: Path, images: Any) -> "Processor":
         """`images` is transformers' class for the image processor."""
-        return Processor(AutoTokenizer.from_pretrained(folder, trust_remote_code=False), images.from_pretrained(folder))
+        return Processor(load_tokenizer(folder), images.from_pretrained(folder))
 
 
 def check_options(options: Mapping[str, Any], allowed: Mapping[str, range | type[bool]]) -> dict[str, Any]:

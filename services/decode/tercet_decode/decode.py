@@ -46,8 +46,9 @@ class Decode(Role):
         processors: Mapping[str, Processor],
         max_rows: int,
         start_token: int | None,
+        short_context: int | None = None,
     ) -> None:
-        """`start_token` is an encoder-decoder's."""
+        """`start_token` is an encoder-decoder's, and `short_context` is long-rope's."""
         self._site = site
         self._selector = selector
         self._vocabulary = vocabulary
@@ -55,6 +56,7 @@ class Decode(Role):
         self._processors = processors
         self._max_rows = max_rows
         self._start_token = start_token
+        self._short_context = short_context
         self._compiling: set[int] = set()
         self._groups: dict[int, Group] = {}
         self._waiting: list[Group] = []  # both by rank
@@ -86,6 +88,8 @@ class Decode(Role):
         if needed > self._site.kv.total + bool(job.resumed):
             raise InvalidRequestError(f"The request needs {needed} KV pages, and the pool has {self._site.kv.total}.")
         search.processors = [(name, self._processors[name].bind(job.request_id)) for name in job.logits_processors]
+        if self._short_context and len(job.prompt.tokens) > self._short_context:
+            job.prompt.long_rope = True
         keys = prefix_keys(job.prompt, np.array(job.prompt.tokens, np.int32))
         rank = (job.prompt.priority, job.prompt.arrival)
         self._groups[attempt] = Group(search, Penalties(search), rank, keys, [], slots_of([]), Tails(search.rows, []))
@@ -134,6 +138,10 @@ class Decode(Role):
             search, tails = group.search, group.tails
             pending = group.chosen_at is not None
             if group.state != State.RUNNING or search.output.length + pending >= search.max_tokens:
+                continue
+            if self._short_context and group.position + tails.length == self._short_context:
+                if not pending:  # so the router has every token that was chosen with the short frequencies
+                    self._site.give_up(search.attempt, pb.Failed.OUTGROWN, "The sequence has become long.")
                 continue
             if not tails.grow(self._site.kv, may_take=not starved):  # what comes free is for the first who waits
                 if not starved:

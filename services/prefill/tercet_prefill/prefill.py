@@ -59,12 +59,15 @@ class Prefill(Role):
         for image in order.prompt.images:
             own = tokens[image.start : image.end]
             embedded[image.start : image.end] = self._is_source or own == cast(VisionFamily, self._family).placeholder
+        positions = self._family.positions(len(tokens), order.prompt.images)
+        if order.prompt.long_rope and self._family.short_context:
+            positions += self._family.short_context  # which tells `Rotary` to take the long frequencies
         self._prompts[signal.attempt] = prompt = _Prompt(
             signal.attempt,
             signal.sender,
             order,
             tokens,
-            self._family.positions(len(tokens), order.prompt.images),
+            positions,
             self._family.reach(embedded),
             embedded,
             np.zeros_like(tokens),
