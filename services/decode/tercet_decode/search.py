@@ -95,7 +95,7 @@ class Search:
             self._stop_strings.advance(self._recent[row], token) for row, token in zip(parents, tokens, strict=True)
         ]
         self._recent = [recent for recent, _ in advanced]
-        return [found and self.output.length + 1 >= self.min_tokens for _, found in advanced]
+        return [found and self.output.length >= self.min_tokens for _, found in advanced]
 
     def _advance(self, parents: Sequence[int], tokens: Sequence[int], kept: Sequence[int] = (0,)) -> None:
         """Go on with these tokens, which were entries `kept` of those spelled."""
