@@ -88,8 +88,9 @@ def test_a_cancelled_call_is_never_run(sandbox, tmp_path):
 
 
 def test_a_factory_that_fails_fails_the_start():
-    with contextlib.closing(Sandbox(evaluator, (StartError("no tokenizer"),), 1)) as sandbox:
-        pytest.raises(StartError, sandbox.wait_ready).match("no tokenizer")
+    sandbox = Sandbox(evaluator, (StartError("no tokenizer"),), 1)
+    with contextlib.closing(sandbox), pytest.raises(StartError, match="no tokenizer"):
+        sandbox.wait_ready()
 
 
 def test_closing_ends_the_processes_and_their_calls(sandbox):

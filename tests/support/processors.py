@@ -1,14 +1,24 @@
 """Logits processors for tests to register. Each depends on a row's whole history, so a wrong one changes the answer."""
 
+import functools
 import math
 
 import torch
 import transformers as hf
 
-PROCESSORS = {
-    name: f"tests.support.processors:{name}"
-    for name in ("four", "five", "Stirring", "Counting", "failing", "spoiling", "masking")
-}
+from tests.support.models import model_folder
+
+
+class _Registered(dict):
+    def __str__(self):
+        return "all"  # for the names of tests
+
+
+PROCESSORS = _Registered(
+    (name, f"tests.support.processors:{name}")
+    for name in ("four", "five", "Stirring", "Counting", "failing", "spoiling", "masking", "calling")
+)
+_tokenizer = functools.cache(lambda: hf.AutoTokenizer.from_pretrained(model_folder("qwen3_vl")))
 
 
 def _stir(history, width):
@@ -40,6 +50,15 @@ class Counting(hf.LogitsProcessor):
     def __call__(self, input_ids, scores):
         self.calls += 1
         return scores + 50 * (torch.arange(scores.shape[1], device=scores.device) == 99 + self.calls)
+
+
+def calling(req_id, logits, token_ids, stream_ptr):
+    """Makes the small Qwen3-VL begin a call to `weather`, then one to `clock`, and then end."""
+    for row, history in enumerate(token_ids):
+        *calls, rest = _tokenizer().decode(history).rpartition("assistant\n")[2].split("</function>")
+        wanted = ["<function=weather>", " and <function=clock>", _tokenizer().eos_token][len(calls)]
+        if wanted.startswith(rest) and wanted != rest:
+            logits[row, 0, _tokenizer().encode(wanted[len(rest) :])[0]] += 1000
 
 
 def failing(req_id, logits, token_ids, stream_ptr):

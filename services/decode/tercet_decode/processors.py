@@ -24,7 +24,7 @@ class Processor:
     """A function or an instance serves all requests. A class gives each request an instance of its own."""
 
     def __init__(self, target: Any) -> None:
-        self._make = target if inspect.isclass(target) else lambda: target
+        self._make: Callable[[], Any] = target if inspect.isclass(target) else lambda: target
         self._parameters = _count_parameters(self._make())
 
     def bind(self, request_id: str) -> BoundProcessor:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 import referencing
 import referencing.exceptions
 import referencing.jsonschema
@@ -185,7 +185,7 @@ def _combine(factors: Iterable[list[Case]]) -> list[Case]:
 def _choose_draft(schema: Schema) -> Any:
     """The draft that the schema names, or the newest under which it is well formed."""
     named = isinstance(schema, dict) and isinstance(schema.get("$schema"), str)
-    draft = jsonschema.validators.validator_for(schema, default=None) if named else None  # type: ignore[arg-type]
+    draft = jsonschema.validators.validator_for(schema, default=None) if named else None
     errors = []
     for candidate in (draft, *_DRAFTS) if draft in _DRAFTS else _DRAFTS:
         error = jsonschema.exceptions.best_match(candidate(candidate.META_SCHEMA).iter_errors(schema))
