@@ -2,12 +2,22 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level tokenizers write the other bytes as the characters from U+0100 on.
 _TO_LATIN_1 = {256 + place: byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """transformers' tokenizer for a checkpoint, none of whose code is run."""
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+
+    # A config that was written for such code can trip transformers up, and says nothing about the tokenizer.
+    known = PreTrainedConfig.get_config_dict(folder)[0].get("model_type") in CONFIG_MAPPING
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, config=None if known else PreTrainedConfig())
 
 
 class Vocabulary:
@@ -17,25 +27,27 @@ class Vocabulary:
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
         added = tokenizer.get_added_tokens_decoder()
-        ids = tokenizer.get_vocab()
+        # An added token is decoded in its normalized form, which the vocabulary does not list.
+        texts = {token: text for text, token in tokenizer.get_vocab().items()}
+        texts |= {token: tokenizer.id_to_token(token) for token in added}
 
-        self.pieces = [b""] * (max(ids.values()) + 1)
-        for text, token in ids.items():
-            if token in added:
-                self.pieces[token] = (
-                    text.replace("\u2581", " ").encode() if text.strip("\u2581") == "" else text.encode()
-                )
+        self.pieces = [b""] * (max(texts) + 1)
+        for token, text in texts.items():
+            if not decoder:
+                piece = f" {text}".encode()
             elif "ByteLevel" in steps:
-                self.pieces[token] = text.translate(_TO_LATIN_1).encode("latin-1", "replace")
+                piece = text.encode() if token in added else text.translate(_TO_LATIN_1).encode("latin-1", "replace")
             elif "ByteFallback" in steps and (byte := _BYTE_TOKEN.fullmatch(text)):
-                self.pieces[token] = bytes.fromhex(byte[1])
+                piece = bytes.fromhex(byte[1])
             else:
-                self.pieces[token] = text.replace("\u2581", " ").encode()
+                piece = text.replace("\u2581", " ").encode()
+            self.pieces[token] = piece
 
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self.plain_pieces = [b"" if token in self.special else piece for token, piece in enumerate(self.pieces)]
         # Such a tokenizer puts a space before a text, which decoding takes off again.
-        self.leading_space = "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+        prepends = steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+        self.leading_space = prepends or "Strip" in steps or not decoder
 
     def spelling(self, skip_special: bool) -> list[bytes]:
         return self.plain_pieces if skip_special else self.pieces

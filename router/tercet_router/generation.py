@@ -70,11 +70,12 @@ class Generator:
         with self._dispatcher.open(request_id) as ticket:
             chat, job = await _run(size, self._prepare, request)
             await self._fill_prompt(ticket, request, chat, job.prompt, size, self._facts.max_model_len)
-            if not job.prompt.tokens:
-                raise InvalidRequestError("The prompt is empty.", "messages" if chat else "prompt")
+            prompt, field = job.prompt.tokens[:], "messages" if chat else "prompt"
+            if not prompt:
+                raise InvalidRequestError("The prompt is empty.", field)
+            known_tokens(prompt, self._facts.vocabulary, field)  # A tokenizer may know more tokens than its model.
             self._jobs.fit(request, job, await self._dispatcher.card())
             job.request_id, job.stream = request_id, send is not None
-            prompt = job.prompt.tokens[:]
             choices = Choices(self._text_rules(request, job), self._tokenizer.vocabulary, chat.reply if chat else None)
 
             try:

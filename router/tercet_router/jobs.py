@@ -108,7 +108,8 @@ class JobBuilder:
         penalties.ClearField("bad_words")
         for word in asked.bad_words:
             for sequence in self._spellings(word):
-                penalties.bad_sequences.add(ids=sequence)
+                if max(sequence) < self._facts.vocabulary:
+                    penalties.bad_sequences.add(ids=sequence)
 
     def _stops(self, asked: api.Stops, job: workers.Job) -> None:
         job.stops.CopyFrom(asked)

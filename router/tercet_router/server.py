@@ -51,7 +51,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self._template = ChatTemplate(source, pretrained.special_tokens_map) if source else None
         self._generator: Generator | None = None
 
-    async def _ready(self) -> Generator:
+    async def generator(self) -> Generator:
         """The rest of the model's description comes from the first worker."""
         if self._generator is None:
             facts = (await self._dispatcher.card()).model
@@ -62,7 +62,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def _answer(self, context: Context, work: Callable[[Generator], Awaitable[T]]) -> T:
         try:
-            return await work(await self._ready())
+            return await work(await self.generator())
         except errors.TercetError as error:
             code, message, field = _CODES.get(type(error), grpc.StatusCode.INTERNAL), error.message, error.field
         except Exception as error:

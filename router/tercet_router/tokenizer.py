@@ -9,7 +9,7 @@ from typing import Any, Literal
 import tokenizers
 
 from tercet_common.errors import InvalidRequestError, StartError
-from tercet_common.vocabulary import Vocabulary
+from tercet_common.vocabulary import Vocabulary, load_tokenizer
 
 # Unicode noncharacters, which are set aside for such internal use. Put inside a control token, either keeps it from
 # being matched, and is then dropped: the first without a trace, the second leaving a word boundary.
@@ -34,15 +34,13 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        from transformers import AutoTokenizer
-
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            return cls(load_tokenizer(folder))
         except (OSError, ValueError, AttributeError) as error:
             raise StartError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
 
     def name(self, token: int) -> str:
-        return self._backend.id_to_token(token)
+        return self.added.get(token) or self._backend.id_to_token(token)
 
     def escaper(self, controls: Iterable[int]) -> Callable[[str], str]:
         """A function that marks these tokens in a text, so that `encode(..., escaped=True)` spells them out."""
