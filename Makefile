@@ -30,7 +30,7 @@ test-gpu: $(INSTALLED)
 	$(PYTHON) -m pytest tests/core tests/gpu
 	$(PYTHON) -m bench --scale gpu --runs 1 $(ARGS)
 
-test-clients: $(INSTALLED)
+test-clients: $(INSTALLED) $(if $(INSTALLED),.venv/clients/installed)
 	$(PYTHON) -m pytest -m clients $(ARGS)
 
 chaos: $(INSTALLED)
@@ -57,6 +57,13 @@ proto: $(INSTALLED)
 .venv/installed: requirements.txt pyproject.toml | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --requirement requirements.txt
 	.venv/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+# The outside tools have their own environment, which borrows torch and the rest from .venv.
+.venv/clients/installed: tests/clients/requirements.txt .venv/installed
+	.venv/bin/python -m venv .venv/clients
+	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo .venv/clients/lib/python*/site-packages)/development.pth
+	.venv/clients/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 .venv/tools/bin/grpcurl: | .venv/bin/python

@@ -2,6 +2,7 @@
 
     python -m bench                                    every workload, Tercet alone
     python -m bench --peer ~/vllm/bin/python beam4     one workload, beside vLLM
+    python -m bench --transformers summaries beam4     beside a library
     python -m bench sweep                              beam widths from 2 up; width48 is one of any width
     python -m bench --times prompt=10 single batch     other sizes
 
@@ -12,19 +13,26 @@ import argparse
 import asyncio
 import contextlib
 import glob
+import itertools
+import json
 import shlex
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from numpy.random import default_rng
+
 from bench import load, report, servers
-from bench.session import Session, prepare
-from bench.workloads import SCALES, SIZES, Workload, choose
+from bench.session import Measure, Session, measure_library, prepare
+from bench.workloads import SCALES, SIZES, Workload, choose, make_requests
 
 _CPU_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CPU_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_SUMMARY_MODEL = "facebook/bart-large-cnn"
 _GPU_MODEL = Path("build/qwen3-vl-8b")
 
 
@@ -42,6 +50,8 @@ def _arguments() -> argparse.Namespace:
     add("--scale", choices=SCALES, default="gpu" if glob.glob("/dev/nvidia[0-9]*") else "cpu")
     add("--model", help="default: SmolLM2 and SmolVLM on a CPU; Qwen3-VL-8B's dimensions, without weights, on a GPU")
     add("--peer", metavar="PYTHON", help="an interpreter that has vLLM")
+    add("--transformers", action="store_const", const=sys.executable, help="also run plain beams in this library")
+    add("--ctranslate2", metavar="PYTHON", help="likewise; an interpreter that has it, torch and transformers")
     add("--only", choices=("tercet", "peer"))
     add("--port", type=int, help="measure a running server instead; it must serve the name 'bench'")
     add("--label", default="Tercet", help="the name of Tercet's column, to compare set-ups")
@@ -54,8 +64,10 @@ def _arguments() -> argparse.Namespace:
     add("--seed", type=int, help="default: 0; with --port a new one, since that server keeps its caches")
     add("--out", type=Path, default=Path(time.strftime("build/bench/%Y%m%d-%H%M%S")), help="for results and logs")
     args = parser.parse_intermixed_args()
-    if args.only == "peer" and not args.peer:
-        parser.error("--only peer needs --peer.")
+    if args.only == "peer" and not (args.peer or args.transformers or args.ctranslate2):
+        parser.error("--only peer needs --peer, --transformers or --ctranslate2.")
+    if args.scale == "gpu" and (args.transformers or args.ctranslate2):
+        parser.error("The libraries are measured at --scale cpu only.")
     if args.seed is None:
         args.seed = time.time_ns() if args.port else 0
     try:
@@ -65,30 +77,37 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _by_model(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, Workload]]]:
+def _model(args: argparse.Namespace, work: Workload) -> str:
+    if work.summary:
+        return _SUMMARY_MODEL
     if args.model:
-        yield args.model, args.works
-    elif args.scale == "gpu":
-        if not (_GPU_MODEL / "config.json").exists():
-            from bench.make_model import make_model  # slow to import
+        return args.model
+    if args.scale == "cpu":
+        return _CPU_IMAGE_MODEL if work.most_images else _CPU_TEXT_MODEL
+    if not (_GPU_MODEL / "config.json").exists():
+        from bench.make_model import make_model  # slow to import
 
-            make_model(_GPU_MODEL)
-        yield str(_GPU_MODEL), args.works
-    else:
-        for model, sees in ((_CPU_TEXT_MODEL, False), (_CPU_IMAGE_MODEL, True)):
-            if works := {name: work for name, work in args.works.items() if bool(work.most_images) == sees}:
-                yield model, works
+        make_model(_GPU_MODEL)
+    return str(_GPU_MODEL)
+
+
+def _session(args: argparse.Namespace, server: str, measure: Measure) -> Session:
+    return Session(server, measure, args.out / "results.jsonl", args.limit)
+
+
+async def _run(args: argparse.Namespace, session: Session, works: Mapping[str, Workload]) -> None:
+    await session.run(works, asyncio.to_thread(prepare, works, args.runs, args.seed))
 
 
 async def _launch(
     args: argparse.Namespace, server: str, command: servers.Command, model: str, works: Mapping[str, Workload]
 ) -> None:
     port, start = servers.free_port(), f"start {Path(model).name}"
-    log = args.out / ("peer.log" if server == report.PEER else "tercet.log")
+    log = args.out / ("peer.log" if server in report.PEERS else "tercet.log")
     command.words += ["--port", str(port)]
     print(shlex.join(command.words), file=sys.stderr)
     async with load.connect(port) as http:
-        session = Session(server, http, args.out / "results.jsonl", args.limit)
+        session = _session(args, server, partial(load.measure, http))
 
         async def measure() -> None:
             preparing = asyncio.create_task(asyncio.to_thread(prepare, works, args.runs, args.seed))
@@ -107,20 +126,42 @@ async def _launch(
                 print(log.read_text(errors="replace")[-3000:], file=sys.stderr)
 
 
+async def _call_library(args: argparse.Namespace, library: str, model: str, name: str, work: Workload) -> None:
+    """In a process for this workload alone, since a call that runs past the limit cannot be taken back."""
+    command, log = (
+        servers.Command([getattr(args, library.lower()), "-m", "bench.libraries", library, model]),
+        "peer.log",
+    )
+    async with servers.running(command, args.out / log, talks=True) as process:
+        session = _session(args, library, partial(measure_library, process))
+        try:
+            await session.measure(work, make_requests(replace(work, requests=1, output=2), default_rng()), [])  # loads
+            await _run(args, session, {name: work})
+        except json.JSONDecodeError:
+            session.record(name, work.headline, {"error": f"It exited. See {args.out / log}."})
+
+
 async def _measure(args: argparse.Namespace) -> None:
     if args.port:
         async with load.connect(args.port) as http:
-            session = Session(args.label, http, args.out / "results.jsonl", args.limit)
-            return await session.run(args.works, asyncio.to_thread(prepare, args.works, args.runs, args.seed))
-    for model, works in _by_model(args):
+            return await _run(args, _session(args, args.label, partial(load.measure, http)), args.works)
+    models: dict[str, dict[str, Workload]] = {}
+    for name, work in args.works.items():
+        models.setdefault(_model(args, work), {})[name] = work
+    for model, works in models.items():
         if args.only != "peer":
             command = servers.tercet(args.scale, model, works.values())
             command.words += args.tercet_args
             await _launch(args, args.label, command, model, works)
-        if args.peer and args.only != "tercet":
+        if args.only == "tercet":
+            continue
+        if args.peer and model != _SUMMARY_MODEL:  # vLLM does not serve it
             command = servers.vllm(args.peer, args.scale, model, works.values())
             command.words += args.peer_args
-            await _launch(args, report.PEER, command, model, works)
+            await _launch(args, "vLLM", command, model, works)
+        for library, (name, work) in itertools.product(("CTranslate2", "transformers"), works.items()):
+            if getattr(args, library.lower()) and work.plain_beams:
+                await _call_library(args, library, model, name, work)
 
 
 async def _until_stopped(args: argparse.Namespace) -> bool:

@@ -1,9 +1,10 @@
 """The client that measures any OpenAI-compatible server."""
 
 import asyncio
+import contextlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,15 +70,24 @@ def _text(choice: dict[str, Any]) -> str:
     return choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or ""
 
 
+@contextlib.asynccontextmanager
+async def _tasks() -> AsyncIterator[asyncio.TaskGroup]:
+    """The first failure ends all tasks, and is raised by itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
 async def drive(http: aiohttp.ClientSession, requests: Sequence[Request], clients: int) -> list[Reply]:
-    """The first failure ends all clients, and is raised in an ExceptionGroup."""
     pending, replies = iter(requests), []
 
     async def client() -> None:
         for request in pending:
             replies.append(await send(http, request))
 
-    async with asyncio.TaskGroup() as group:
+    async with _tasks() as group:
         for _ in range(clients):
             group.create_task(client())
     return replies
@@ -86,7 +96,7 @@ async def drive(http: aiohttp.ClientSession, requests: Sequence[Request], client
 async def measure(
     http: aiohttp.ClientSession, work: Workload, requests: Sequence[Request], beside: Sequence[Request]
 ) -> dict[str, float]:
-    async with asyncio.TaskGroup() as group:
+    async with _tasks() as group:
         others = group.create_task(drive(http, beside, work.beside.clients if work.beside else 0))
         start = time.perf_counter()
         replies = await drive(http, requests, work.clients)

@@ -3,6 +3,7 @@
 Where a server has measured a workload in several launches, the last one counts.
 """
 
+import itertools
 import json
 import math
 import statistics
@@ -11,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-PEER = "vLLM"
+PEERS = ("vLLM", "CTranslate2", "transformers")
 _UNITS = {
     "tokens_per_s": "tokens/s",
     "requests_per_s": "requests/s",
@@ -34,14 +35,13 @@ def table(records: Iterable[Record]) -> str:
         runs = rows.setdefault((record["workload"], record["headline"]), {}).setdefault(record["server"], [])
         runs[:] = [*(run for run in runs if run["launch"] == record["launch"]), record]
     servers = list(dict.fromkeys(server for row in rows.values() for server in row))
-    ours = [server for server in servers if server != PEER]
-    compared = ours if PEER in servers else []
-    columns = ours + [PEER] * (PEER in servers)
-    lines = [["Workload", *columns, *(f"{server} / {PEER}" for server in compared)]]
+    ours, peers = [server for server in servers if server not in PEERS], [peer for peer in PEERS if peer in servers]
+    compared = list(itertools.product(ours, peers))
+    lines = [["Workload", *ours, *peers, *(f"{server} / {peer}" for server, peer in compared)]]
     lines.append(["---"] * len(lines[0]))
     for (workload, figure), row in rows.items():
-        cells = [_cell(row.get(server, []), figure) for server in columns]
-        ratios = [_ratio(row.get(server, []), row.get(PEER, []), figure) for server in compared]
+        cells = [_cell(row.get(server, []), figure) for server in ours + peers]
+        ratios = [_ratio(row.get(server, []), row.get(peer, []), figure) for server, peer in compared]
         lines.append([f"`{workload}`, {_UNITS[figure]}", *cells, *ratios])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

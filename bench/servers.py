@@ -56,7 +56,8 @@ def _shared(scale: str, works: Collection[Workload]) -> list[str]:
     """The flags that both servers spell alike."""
     length = max(16384 if scale == "gpu" else 4096, *(work.prompt + work.output for work in works))
     weights = ["--load-format", "dummy"] if scale == "gpu" else ["--dtype", "float32"]
-    return ["--served-model-name", SERVED_NAME, "--host", "127.0.0.1", "--max-model-len", str(length), *weights]
+    context = [] if any(work.summary for work in works) else ["--max-model-len", str(length)]
+    return ["--served-model-name", SERVED_NAME, "--host", "127.0.0.1", *context, *weights]
 
 
 def free_port() -> int:
@@ -65,14 +66,17 @@ def free_port() -> int:
 
 
 @contextlib.asynccontextmanager
-async def running(command: Command, log: Path) -> AsyncIterator[asyncio.subprocess.Process]:
-    """On leaving, the server and all its descendants are gone, and with them their hold on the device."""
+async def running(command: Command, log: Path, talks: bool = False) -> AsyncIterator[asyncio.subprocess.Process]:
+    """On leaving, the server and all its descendants are gone, and with them their hold on the device.
+
+    If it `talks`, its standard output is a pipe instead of the log.
+    """
     with log.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
             *command.words,
             env=os.environ | command.environment | {"PYTHONUNBUFFERED": "1"},
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=output,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE if talks else output,
             stderr=output,
             process_group=0,
         )

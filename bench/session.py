@@ -1,10 +1,10 @@
-"""One launch of one server: its time to a first answer, then each workload."""
+"""One launch of one server or library: each workload's runs, recorded as they end."""
 
 import asyncio
 import json
 import time
 import zlib
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,10 +38,25 @@ def prepare(works: Mapping[str, Workload], runs: int, seed: int) -> dict[str, Pr
     return prepared
 
 
+Measure = Callable[[Workload, Sequence[Request], Sequence[Request]], Awaitable[dict[str, float]]]
+"""Runs a workload's requests, with others beside them, and gives the figures."""
+
+
+async def measure_library(
+    process: asyncio.subprocess.Process, work: Workload, requests: Sequence[Request], _: Sequence[Request]
+) -> dict[str, float]:
+    """What the clients would have in flight together is one batch. `process` runs bench.libraries."""
+    assert process.stdin and process.stdout
+    bodies = [json.loads(request.body) for request in requests]
+    batches = [bodies[first : first + work.clients] for first in range(0, len(bodies), work.clients)]
+    process.stdin.write(json.dumps(batches).encode() + b"\n")
+    return json.loads(await process.stdout.readline())
+
+
 @dataclass
 class Session:
     server: str
-    http: aiohttp.ClientSession
+    measure: Measure
     results: Path
     limit: float
     """Seconds for a workload, all its runs together."""
@@ -58,7 +73,7 @@ class Session:
         [request] = make_requests(_FIRST, np.random.default_rng())
         while True:
             try:
-                await load.send(self.http, request)
+                await self.measure(_FIRST, [request], [])
                 return round(time.time() - self.launch, 2)
             except _FAILURES as error:
                 if isinstance(error, load.RefusedError) and error.status != 503:
@@ -70,22 +85,19 @@ class Session:
         for name, work in works.items():
             try:
                 await self._repeat(name, work, prepared[name])
-            except* _FAILURES as errors:
-                error: BaseException = errors
-                while isinstance(error, BaseExceptionGroup):
-                    error = error.exceptions[0]
+            except _FAILURES as error:
                 self.record(name, work.headline, {"error": f"{type(error).__name__}: {error}"})
 
     async def _repeat(self, name: str, work: Workload, prepared: Prepared) -> None:
-        """As many runs as fit the limit."""
+        """As many runs as fit the limit, after a short one that is not timed."""
         clock = asyncio.get_running_loop().time
         deadline, began, done = clock() + self.limit, None, False
         try:
             async with asyncio.timeout_at(deadline):
-                await load.drive(self.http, prepared.warm_up, 1)
+                await self.measure(replace(work, clients=1), prepared.warm_up, [])
                 for requests, beside in prepared.runs:
                     began = clock()
-                    self.record(name, work.headline, await load.measure(self.http, work, requests, beside))
+                    self.record(name, work.headline, await self.measure(work, requests, beside))
                     done = True
                     if clock() + 1.1 * (clock() - began) > deadline:
                         return

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from bench.articles import article
+
 SERVED_NAME = "bench"
 SIZES = ("prompt", "output", "clients", "requests", "beams", "samples", "images", "side")
 _NOTES_SCHEMA = {
@@ -33,11 +35,17 @@ class Workload:
     side: int = 0  # pixels
     one_tile: bool = False  # SmolVLM otherwise cuts each image into 17
     guided: bool = False
+    summary: bool = False  # of an article, by an encoder-decoder; only the best beam is returned
     beside: "Workload | None" = None  # load that runs meanwhile
 
     @property
     def most_images(self) -> int:
         return max(self.images, self.beside.images if self.beside else 0)
+
+    @property
+    def plain_beams(self) -> bool:
+        """Whether the libraries can run it."""
+        return self.beams > 1 and not self.images and not self.guided
 
     @property
     def headline(self) -> str:
@@ -78,6 +86,7 @@ SCALES = {
         "image": Workload(16, 32, 2, 4, images=1, side=512, one_tile=True),
         "mixed": Workload(64, 128, 2, 2, beside=Workload(16, 4, 1, 4, images=1, side=512, one_tile=True)),
         "image_beam_json": Workload(16, 32, 2, 2, beams=4, images=1, side=512, one_tile=True, guided=True),
+        "summaries": Workload(290, 60, 16, 16, beams=4, summary=True),
     },
 }
 _SWEEPS = {
@@ -130,6 +139,9 @@ def _request(work: Workload, rng: np.random.Generator) -> Request:
         body |= {"n": work.samples, "temperature": 1.0, "stream": True, "stream_options": {"include_usage": True}}
     if work.guided:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "notes", "schema": _NOTES_SCHEMA}}
+    if work.summary:  # the checkpoint forces the last token to be the end token
+        body |= {"prompt": article(work.prompt, rng), "best_of": work.beams, "n": 1, "ignore_eos": False}
+        return Request("/v1/completions", json.dumps(body | {"min_tokens": work.output - 1}).encode())
     if not work.images:
         body["prompt"] = rng.integers(1000, 30000, work.prompt).tolist()
         return Request("/v1/completions", json.dumps(body).encode())

@@ -8,6 +8,9 @@ from tests.support.requests import request
 from tests.support.seq2seq_models import BART_CNN, FLAN_T5, T5_SMALL
 from tests.support.served import Setup, on_cluster, on_engine
 
+# The OpenAI client calls completions deprecated, and transformers warns of summaries shorter than the minimum.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:Unfeasible length")
+
 SHORT = "The ferry to the island was cancelled on Monday because of high winds, and passengers slept in the terminal."
 LONG = (
     "The town council voted on Tuesday to rebuild the old stone bridge, which has been closed since a flood weakened "
@@ -78,13 +81,15 @@ def test_a_streamed_completion_is_transformers_text(cluster):
 
 
 @on_cluster(BART, FLAN)
-@pytest.mark.parametrize("beams", [{}, {"use_beam_search": True, "n": 2}], ids=["greedy", "beams"])
-def test_a_choice_grammar_holds(cluster, beams):
+def test_a_choice_grammar_holds(cluster):
     texts = ["Ferry cancelled", "Bridge rebuilt"]
-    answer = _client(cluster).completions.create(
-        model=cluster.model, prompt=SHORT, temperature=0, extra_body={"structured_outputs": {"choice": texts}} | beams
-    )
-    assert len({choice.text for choice in answer.choices} & set(texts)) == beams.get("n", 1), answer
+    asked = [
+        request(prompt=SHORT, width=width, max_tokens=20, grammar={"choice": {"texts": texts}}) for width in (None, 4)
+    ]
+    for response in cluster.generate_together(asked):
+        chosen = [choice.text for choice in response.choices]
+        assert chosen
+        assert sorted(chosen) == sorted(set(chosen) & set(texts))
 
 
 @on_cluster(BART, FLAN)
@@ -115,7 +120,7 @@ def test_bart_at_width_2_in_bfloat16_scores_its_tokens_as_float32_does(engine):
     asked = request(prompt=LONG, width=2, max_tokens=14, logprobs=0)
     choices = engine.generate(asked).choices
     assert len(choices) == 2
-    assert "council" in choices[0].text
+    assert choices[0].score == pytest.approx(oracle(BART_CNN).generate(asked)[0].score, rel=0.1)
     for choice in choices:
         tokens = list(choice.tokens)
         exact = oracle(BART_CNN).logprobs(asked, tokens)[range(len(tokens)), tokens].tolist()

@@ -10,6 +10,8 @@ from tests.support.requests import request
 from tests.support.seq2seq_models import ENCODER_LENGTH
 from tests.support.served import Setup, on_engine
 
+pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length")  # max_tokens below the checkpoint's minimum
+
 # What switches off each generation setting of the small BART, or changes it.
 PLAIN = {"penalties": {"no_repeat_ngram_size": 0}, "stops": {"min_tokens": 0}}
 PLAIN_BEAMS = {"length_penalty": 1, "early_stopping": api.Beams.HEURISTIC}

@@ -236,6 +236,7 @@ class Oracle:
 
     def _compile(self, grammar):
         width = self.model.config.get_text_config().vocab_size
+        assert "ByteLevel" in repr(self.tokenizer.backend_tokenizer.decoder), "xgrammar misreads it. Use a validator."
         info = xgrammar.TokenizerInfo.from_huggingface(self.tokenizer, vocab_size=width, stop_token_ids=self.eos)
         compiler = xgrammar.GrammarCompiler(info, max_threads=1)
         match grammar.WhichOneof("kind"):
