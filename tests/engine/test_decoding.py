@@ -11,6 +11,8 @@ import scipy.stats
 import torch
 import transformers as hf
 
+from tercet_decode.grammars.rules import to_ebnf
+from tercet_decode.grammars.schemas import schema_rule
 from tercet_proto import inference_pb2 as api
 from tests.support.oracle import oracle
 from tests.support.pictures import picture
@@ -28,6 +30,7 @@ GRAMMARS = [
     {"regex": r"\d+(,\d+)*"},
     {"choice": {"texts": ["the cat", "the name", "yes", "null and true"]}},
     {"ebnf": 'root ::= "(" root ")" root | [a-f] [a-f]?'},
+    {"json_schema": '{"properties": {"name": {"pattern": "^[a-z]+$"}, "on": {"type": "boolean"}}}'},
 ]
 
 
@@ -35,6 +38,8 @@ def check(engine, asked):
     responses = engine.generate_together(asked)
     for each, response in zip(asked, responses, strict=True):
         processors = [STANDINS[name]() for name in each.logits_processors]
+        if each.grammar.json_schema:  # The oracle cannot know our limits on whitespace, so it gets the rules.
+            each.grammar.ebnf = to_ebnf(schema_rule(json.loads(each.grammar.json_schema)))
         try:
             oracle(engine.model).check(each, response.choices, processors)
         except AssertionError as error:
@@ -92,8 +97,8 @@ def random_request(draw, sees):
 
 @on_engine(SPLIT, PADDED, PADDED_SPLIT)
 @pytest.mark.parametrize("seed", range(3))
-def test_random_mixed_batches_equal_transformers(engine, seed, request):
-    draw = random.Random(f"{request.node.name} {seed}")
+def test_random_mixed_batches_equal_transformers(engine, seed):
+    draw = random.Random(f"{engine.model} {len(engine.workers())} {seed}")
     check(engine, [random_request(draw, bool(oracle(engine.model).processor)) for _ in range(20)])
 
 

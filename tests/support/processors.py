@@ -58,7 +58,7 @@ def calling(req_id, logits, token_ids, stream_ptr):
         *calls, rest = _tokenizer().decode(history).rpartition("assistant\n")[2].split("</function>")
         wanted = ["<function=weather>", " and <function=clock>", _tokenizer().eos_token][len(calls)]
         if wanted.startswith(rest) and wanted != rest:
-            logits[row, 0, _tokenizer().encode(wanted[len(rest) :])[0]] += 1000
+            logits[row].fill_(-math.inf)[0, _tokenizer().encode(wanted[len(rest) :])[0]] = 0
 
 
 def failing(req_id, logits, token_ids, stream_ptr):
