@@ -1,7 +1,7 @@
 """What the Python client returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import orjson
@@ -25,7 +25,7 @@ class Choice(Generic[T]):
     reasoning: str
     tool_calls: Sequence[pb.ToolCall]
     logprobs: Sequence[pb.Logprob]
-    _schema: Any
+    _schema: Any = field(repr=False)
 
     @classmethod
     def of(cls, choice: pb.Choice, schema: Any) -> "Choice[Any]":

@@ -100,7 +100,7 @@ class _Writer:
             choice: Json = {"index": index, "text": piece.text, "logprobs": None}
             echoed = self._begin(choice) if self._with_prompt and index not in self._begun else ()
             if self._with_logprobs:
-                choice["logprobs"] = self._logprobs(index, [*echoed, *piece.logprobs])
+                choice["logprobs"] = self._logprobs(index, echoed, piece.logprobs)
             replies.finish(choice, piece, self._with_tokens)
             if choice["text"] or choice["finish_reason"] or self._with_logprobs or self._with_prompt:
                 choices.append(choice)
@@ -118,17 +118,35 @@ class _Writer:
         choice["text"] = self._prompt.prompt_text + choice["text"]
         return self._prompt.prompt_logprobs
 
-    def _logprobs(self, index: int, entries: list[pb.Logprob]) -> Json:
-        offsets = []
-        for entry in entries:
+    def _logprobs(self, index: int, echoed: Sequence[pb.Logprob], chosen: Sequence[pb.Logprob]) -> Json:
+        entries, offsets = [*echoed, *chosen], _prompt_offsets(self._prompt.prompt_text, echoed) if echoed else []
+        if echoed:
+            self._offsets[index] = len(self._prompt.prompt_text)
+        for entry in chosen:
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(entry.piece.translate(None, _CONTINUATION_BYTES))
+            self._offsets[index] += _characters(entry.piece)
         return {
             "tokens": [_spelling(entry) for entry in entries],
             "token_logprobs": [replies.logprob_of(entry) if entry.HasField("logprob") else None for entry in entries],
             "top_logprobs": [_alternatives(entry) if entry.HasField("logprob") else None for entry in entries],
             "text_offset": offsets,
         }
+
+
+def _prompt_offsets(text: str, entries: Sequence[pb.Logprob]) -> list[int]:
+    """A start token, or a space that the tokenizer added, is not in the text and takes no room."""
+    data, place, offsets = text.encode(), 0, [0]
+    for entry in entries:
+        found = next(
+            each for each in (entry.piece, entry.piece.removeprefix(b" "), b"") if data.startswith(each, place)
+        )
+        place += len(found)
+        offsets.append(offsets[-1] + _characters(found))
+    return offsets[:-1]
+
+
+def _characters(piece: bytes) -> int:
+    return len(piece.translate(None, _CONTINUATION_BYTES))
 
 
 def _alternatives(entry: pb.Logprob) -> dict[str, float]:

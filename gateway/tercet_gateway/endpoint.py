@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from tercet_common.errors import UnauthenticatedError
 from tercet_common.settings import Settings
 from tercet_gateway.exchange import Events, Exchange
-from tercet_gateway.failures import TooLargeError, failure_of
+from tercet_gateway.failures import ForbiddenError, TooLargeError, failure_of
 from tercet_gateway.images import Images
 from tercet_gateway.parsing import Json, load_object
 from tercet_gateway.routers import Routers
@@ -54,6 +54,8 @@ class Endpoint:
         try:
             headers = dict(scope["headers"])
             self._check_key(headers.get(b"authorization", b""))
+            if b"origin" in headers:
+                self._check_origin(headers[b"origin"].decode("latin-1"))
             body = await self._read(receive, int(headers.get(b"content-length", 0)))
             exchange.cleanup.callback(asyncio.create_task(_watch(receive, hang_up)).cancel)
             answer = await self.handler(
@@ -79,6 +81,11 @@ class Endpoint:
             scheme, _, key = authorization.partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self.settings.api_key.encode()):
                 raise UnauthenticatedError("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+
+    def _check_origin(self, origin: str) -> None:
+        """Without a key, any page that the operator visits could otherwise post to a server on loopback."""
+        if not self.settings.api_key and not {origin, "*"} & set(self.settings.cors_origin):
+            raise ForbiddenError(f"Pages from {origin[:200]} may not call this server; see --cors-origin.")
 
     async def _read(self, receive: Receive, announced: int) -> bytes:
         chunks, size, limit = [], 0, self.settings.max_request_bytes

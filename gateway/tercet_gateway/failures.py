@@ -13,6 +13,10 @@ class TooLargeError(errors.InvalidRequestError):
     """The body is past the size limit."""
 
 
+class ForbiddenError(errors.TercetError):
+    """A web page that the operator has not named is calling."""
+
+
 class _Kind(NamedTuple):
     status: int
     type: str
@@ -26,6 +30,7 @@ _KINDS: dict[type, _Kind] = {
     errors.UnauthenticatedError: _Kind(
         401, "invalid_request_error", "invalid_api_key", (b"www-authenticate", b"Bearer")
     ),
+    ForbiddenError: _Kind(403, "invalid_request_error", "origin_not_allowed"),
     errors.NotFoundError: _Kind(404, "invalid_request_error", "model_not_found"),
     TooLargeError: _Kind(413, "invalid_request_error", "request_too_large"),
     errors.OverloadedError: _Kind(429, "rate_limit_error", "rate_limit_exceeded", _RETRY),

@@ -19,6 +19,7 @@ from tercet_gateway.tasks import gather
 
 FETCH_SECONDS = 10
 MAX_REDIRECTS = 3
+MAX_FETCHES = 256  # At once: a short URL may stand for many bytes, which no router has admitted yet.
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -52,7 +53,7 @@ class Images:
     def __init__(self, settings: Settings, resolver: AbstractResolver | None = None) -> None:
         self._settings = settings
         self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(resolver=resolver, socket_factory=self._open_socket, limit=0),
+            connector=aiohttp.TCPConnector(resolver=resolver, socket_factory=self._open_socket, limit=MAX_FETCHES),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": "tercet", "Accept": "image/*", "Accept-Encoding": "identity"},
         )

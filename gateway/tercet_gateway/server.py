@@ -1,6 +1,7 @@
 """The HTTP server: its routes, its start and its end."""
 
 import asyncio
+import math
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
@@ -58,6 +59,7 @@ async def serve(settings: Settings, listener: socket.socket, routers: Sequence[s
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(settings.drain_timeout),
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
         )

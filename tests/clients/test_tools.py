@@ -47,7 +47,12 @@ def test_lm_eval_scores_as_with_its_own_transformers_back_end(cluster, tool, tmp
         tool("lm-eval", "run", *words, "--include_path", tasks, "--tasks", ",".join(TASKS), "--output_path", back_end)
         (summary,) = (tmp_path / back_end).rglob("results_*.json")
         results = json.loads(summary.read_text())["results"]
-        scores = {(task, key): value for task in TASKS for key, value in results[task].items() if key.endswith(",none")}
+        scores = {
+            (task, key): value
+            for task in TASKS
+            for key, value in results[task].items()
+            if "stderr" not in key and "," in key
+        }
         files = sorted((tmp_path / back_end).rglob("samples_*.jsonl"))
         answers = leaves(
             [json.loads(line)["filtered_resps"] for file in files for line in file.read_text().splitlines()]

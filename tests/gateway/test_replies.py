@@ -110,6 +110,14 @@ def test_echo_puts_the_prompt_and_its_logprobs_first(gateway, router):
     assert [each["text"] for each in pieces] == ["Oné!", ""] and pieces[0]["logprobs"] == choice["logprobs"]
 
 
+def test_offsets_point_into_the_text_though_the_tokenizer_adds_a_start_token_and_a_space(gateway, router):
+    prompt = api.GenerateResponse(
+        prompt_text="A b", prompt_logprobs=[entry(b"<s>"), entry(b" A", -1), entry(b" b", -1)]
+    )
+    router.script = [prompt, piece("!", logprobs=[entry(b"!", -3)], finish_reason=api.LENGTH)]
+    assert gateway.complete(echo=True, logprobs=0).json["choices"][0]["logprobs"]["text_offset"] == [0, 0, 1, 3]
+
+
 @pytest.mark.parametrize("prompts", [["a", "b", "c"], [[97], [98], [99]]])
 def test_a_batch_of_prompts_numbers_its_choices_prompt_by_prompt(gateway, router, prompts):
     def script(request):

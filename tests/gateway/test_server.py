@@ -108,7 +108,9 @@ def test_a_large_body_is_refused_before_it_is_read(router):
 def test_only_the_origins_that_the_operator_names_may_call_from_a_page(gateway, router):
     ask = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
     assert "access-control-allow-origin" not in gateway.send("/v1/completions", None, ask, "OPTIONS").headers
-    with start_gateway(router, cors_origin=["https://app.example"], api_key="secret") as opened:
+    assert gateway.send("/v1/completions", {"prompt": "a"}, ask).status == 403 and not router.requests
+    with start_gateway(router, cors_origin=["https://app.example"]) as opened:
+        assert opened.send("/v1/completions", {"prompt": "a"}, ask).status == 200
         reply = opened.send("/v1/completions", None, ask, "OPTIONS")
     assert reply.headers["access-control-allow-origin"] == "https://app.example"
 
