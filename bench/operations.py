@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -21,7 +22,7 @@ from tercet.cluster import Cluster
 from tercet_common.settings import Settings
 
 _TEXT_MODEL, _VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-_QUEUE = 32
+_QUEUE = 16
 _RUNS = 3
 
 Figures = dict[str, float]
@@ -33,33 +34,39 @@ def _changed(request: Request, **fields: Any) -> Request:
 
 async def overload(http: aiohttp.ClientSession, rng: np.random.Generator) -> Figures:
     """The best throughput with a full queue and no refusal, then that under ten times as many arrivals."""
-    work = Workload(prompt=32, output=16, clients=_QUEUE, requests=4 * _QUEUE)
-    await drive(http, make_requests(replace(work, requests=_QUEUE), rng), _QUEUE)
+    work = Workload(prompt=128, output=64, clients=_QUEUE, requests=3 * _QUEUE)
+    await drive(http, make_requests(replace(work, output=4, requests=_QUEUE), rng), _QUEUE)
     start = time.perf_counter()
     await drive(http, make_requests(work, rng), _QUEUE)
     seconds = time.perf_counter() - start
-    best, refusals, probes = work.requests / seconds, [], []
+    best = work.requests / seconds
+    ends, refusals, probes = [], [], []
 
     async def arrive(request: Request, delay: float) -> None:
         await asyncio.sleep(delay)
         sent = time.perf_counter()
         try:
             await send(http, request)
+            ends.append(time.perf_counter())
         except RefusedError as error:
             if error.status != 429:
                 raise
             refusals.append(time.perf_counter() - sent)
 
-    flood = make_requests(replace(work, requests=10 * work.requests), rng)
+    # The flood goes on until as many have been served as before, so the two runs end alike.
+    flood = make_requests(replace(work, requests=30 * work.requests), rng)
     start = time.perf_counter()
-    arrivals = asyncio.gather(*map(arrive, flood, rng.uniform(0, seconds, len(flood))))
-    while not arrivals.done():
+    arrivals = asyncio.gather(*map(arrive, flood, rng.uniform(0, 3 * seconds, len(flood))))
+    while len(ends) < work.requests and not arrivals.done():
         sent = time.perf_counter()
         async with http.get("/health", raise_for_status=True):
             probes.append(time.perf_counter() - sent)
-        await asyncio.wait([arrivals], timeout=0.2)
-    await arrivals
-    flooded = (len(flood) - len(refusals)) / (time.perf_counter() - start)
+        await asyncio.sleep(0.2)
+    arrivals.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await arrivals
+    served = ends[: work.requests]
+    flooded = len(served) / (served[-1] - start)
     return {
         "best_requests_per_s": best,
         "flooded_requests_per_s": flooded,

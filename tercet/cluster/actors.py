@@ -51,9 +51,10 @@ class Service:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%X", force=True)
         for package in ("tercet", "tercet_core", "tercet_router", "tercet_gateway"):
             logging.getLogger(package).setLevel(logging.INFO)
-        signal.signal(signal.SIGTERM, lambda *_: self.drain())
-        self._restarted = False
-        threading.Thread(target=self._live, name=name, daemon=True).start()
+        signal.signal(signal.SIGTERM, lambda *_: self._drain())
+        self._restarted = self._retired = False
+        self._thread = threading.Thread(target=self._live, name=name, daemon=True)
+        self._thread.start()
 
     def address(self) -> str | TercetError | None:
         """None while it starts. The short wait lets a caller ask in a loop, and still lets signals in."""
@@ -72,13 +73,18 @@ class Service:
             self._loop.call_soon_threadsafe(self._pulsed.set)
         return os.getpid() if self._address.done() else None, running
 
-    def drain(self) -> int:
-        """Take no more work, finish what was accepted, and exit. Return at once, with the process to wait for."""
+    def retire(self, seconds: float) -> None:
+        """Finish the accepted work and take no more. The process stays, so that Ray starts no other."""
+        self._retired = True
+        self._stop()
+        self._thread.join(seconds)
+
+    def _drain(self) -> None:
+        """Finish the accepted work, and exit."""
         deadline = threading.Timer(self._plan.settings.drain_timeout + 1, os._exit, [0])
         deadline.daemon = True
         deadline.start()
         self._stop()
-        return os.getpid()
 
     def _serve(self) -> None:
         raise NotImplementedError
@@ -96,8 +102,9 @@ class Service:
             if not self._restarted and not self._address.done():
                 self._address.set_exception(error)  # the cluster's start fails with it
                 return
-        sys.stderr.flush()
-        os._exit(1)
+        if not self._retired:
+            sys.stderr.flush()
+            os._exit(1)
 
     def _back_off(self) -> None:
         """Wait longer after each short life in a row. Ray's key-value store remembers the last one."""
@@ -154,6 +161,9 @@ class Router(Service):
         return asyncio.run_coroutine_threadsafe(look(), self._loop).result()
 
     def _serve(self) -> None:
+        # Only the tokenizer is wanted of transformers, which would import torch if it found it: 600 MB, and seconds.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         from tercet_router.dispatch import Dispatcher
         from tercet_router.server import serve
 

@@ -128,16 +128,14 @@ class _Watch:
 
 
 def _drain(services: list[Any], seconds: float) -> None:
-    """From the outside in, so that each still has the next while it finishes. A drained service exits."""
+    """From the outside in, so that each still has the next while it finishes."""
     import ray
 
     deadline = time.monotonic() + seconds
     for service in services:
-        with contextlib.suppress(ray.exceptions.RayError, psutil.Error):
-            process = psutil.Process(ray.get(service.drain.remote(), timeout=2))
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.02)
-            ray.kill(service)  # or it would be started again
+        left = max(deadline - time.monotonic(), 0)
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(service.retire.remote(left), timeout=left + 1)
 
 
 def _tear_down(home: Path, code: int) -> NoReturn:
@@ -192,7 +190,7 @@ def main() -> None:
             _bury_orphans(own)
             if any(process.status() == psutil.STATUS_ZOMBIE for process in vital):
                 _tear_down(home, 1)
-        _drain([services["the gateway"], services["the router"]], plan.settings.drain_timeout + 1)
+        _drain([services["the gateway"], services["the router"]], plan.settings.drain_timeout)
         _tear_down(home, 0)
     except Exception as error:
         owner.send(error if isinstance(error, TercetError) else StartError(f"Ray failed: {error!r}"))
