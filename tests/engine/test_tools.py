@@ -119,7 +119,7 @@ def test_with_tools_and_a_schema_the_reply_is_calls_or_fits_the_schema(model):
     grammar = {"json_schema": json.dumps({"properties": {"name": {"type": "string"}}, "type": "object"})}
     (called,) = model.ask(chat("Go", tools=TOOLS), written_calls(model.family, CALLS), grammar=grammar)
     assert valid_calls(called) == CALLS
-    answer = '{"name": "<tool_call> [TOOL_CALLS]"}'
+    answer = '{"name": "a <tool_call>"}'
     (answered,) = model.ask(chat("Go", tools=TOOLS), answer, grammar=grammar)
     assert summary(answered) == ("", answer, [])
 

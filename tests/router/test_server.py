@@ -174,10 +174,10 @@ def test_grpcurl_finds_and_calls_the_service_through_reflection(start):
 
         def call(*arguments, body="{}"):
             options = ["-plaintext", "-H", "authorization: Bearer sesame", "-d", body]
-            return subprocess.run([grpcurl, *options, address, *arguments], check=True, capture_output=True).stdout
+            return subprocess.check_output([grpcurl, *options, address, *arguments])
 
         assert b"tercet.v1.Inference" in call("list")
         body = '{"chat": {"messages": [{"role": "user", "content": [{"text": "Hello"}]}]}}'
         assert json.loads(call("tercet.v1.Inference/Generate", body=body))["choices"][0]["text"] == "Hi"
-        assert call("tercet.v1.Inference/GenerateStream", body=body).count(b"requestId") == 4
+        assert call("tercet.v1.Inference/GenerateStream", body=body).count(b"request_id") == 4
         assert json.loads(call("grpc.health.v1.Health/Check")) == {"status": "SERVING"}
