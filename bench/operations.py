@@ -15,6 +15,7 @@ from typing import Any
 
 import aiohttp
 import numpy as np
+import psutil
 
 from bench.load import RefusedError, connect, drive, send
 from bench.workloads import SERVED_NAME, Request, Workload, make_requests
@@ -30,6 +31,14 @@ Figures = dict[str, float]
 
 def _changed(request: Request, **fields: Any) -> Request:
     return Request(request.path, json.dumps(json.loads(request.body) | fields).encode())
+
+
+async def _seconds_beside_workers(http: aiohttp.ClientSession) -> float:
+    """CPU time so far of this client, the gateway, the router and Ray. On a CPU, the model goes without it."""
+    async with http.get("/cluster") as response:
+        workers = {worker["pid"] for worker in (await response.json())["workers"]}
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(sum(process.cpu_times()[:2]) for process in processes if process.pid not in workers)
 
 
 async def overload(http: aiohttp.ClientSession, rng: np.random.Generator) -> Figures:
@@ -55,7 +64,7 @@ async def overload(http: aiohttp.ClientSession, rng: np.random.Generator) -> Fig
 
     # The flood goes on until as many have been served as before, so the two runs end alike.
     flood = make_requests(replace(work, requests=30 * work.requests), rng)
-    start = time.perf_counter()
+    spent, start = await _seconds_beside_workers(http), time.perf_counter()
     arrivals = asyncio.gather(*map(arrive, flood, rng.uniform(0, 3 * seconds, len(flood))))
     while len(ends) < work.requests and not arrivals.done():
         sent = time.perf_counter()
@@ -71,6 +80,7 @@ async def overload(http: aiohttp.ClientSession, rng: np.random.Generator) -> Fig
         "best_requests_per_s": best,
         "flooded_requests_per_s": flooded,
         "share_kept": flooded / best,
+        "cores_beside_workers": (await _seconds_beside_workers(http) - spent) / (served[-1] - start),
         "slowest_429_ms": 1e3 * max(refusals),
         "slowest_health_ms": 1e3 * max(probes),
     }

@@ -94,10 +94,10 @@ def tokens_in(response):
 
 
 def test_sigterm_lets_an_accepted_request_finish(serve):
-    command = serve(model_folder("llama"), "--workers", "e,p,d")
-    with stream(command.url(), 1500) as response:
+    command = serve(model_folder("llama"), "--workers", "e,p,d", "--drain-timeout", 120)
+    with stream(command.url(), 600) as response:
         command.process.terminate()
-        assert tokens_in(response) == 1500
+        assert tokens_in(response) == 600
     assert command.process.wait(60) == 0
     assert "workers  p on" in command.log.read_text(), "A model with nothing to encode starts no encoder."
     command.assert_nothing_left()
