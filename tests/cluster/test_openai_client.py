@@ -277,7 +277,7 @@ def test_an_odd_or_broken_image_is_answered_or_refused_with_its_cause(http):
     for size in (1, 1), (26, 28), (1, 5000):
         assert http.chat(messages=user(saved(Image.new("RGB", size), "PNG")), max_tokens=1).status in (200, 400)
     huge = saved(Image.new("1", (9000, 9000)), "PNG")
-    for data, says in (picture(5)[:200], "truncated"), (huge, "pixels"), (b"<html>", "format"), (b"", "empty"):
+    for data, says in (picture(5)[:200], "truncated"), (huge, "pixels"), (b"<html>", "not a JPEG"), (b"", "empty"):
         reply = http.chat(messages=user(data), max_tokens=1, stream=True)
         assert reply.status == 400 and says in reply.error["message"]
 
