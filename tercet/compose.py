@@ -16,6 +16,7 @@ from tercet_common.errors import StartError
 from tercet_common.sandbox import Sandbox
 from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary, load_tokenizer
+from tercet_core.kernels.cpu import keep_freed_memory
 from tercet_core.leases import Leases
 from tercet_core.models.family import Family, TowerFamily, VisionFamily, family_of
 from tercet_core.models.weights import Weights
@@ -44,10 +45,12 @@ class _Pace:
 
     chunks: tuple[int, int]
     towers: tuple[Budget, Budget]
+    draft_rows: int
+    """Up to this many rows, a step costs little more than with one."""
 
 
-_GPU = _Pace((8192, 2048), (Budget(4096, 1e14), Budget(1024, 8e12)))
-_CPU = _Pace((1024, 256), (Budget(1, 4e10), Budget(1, 4e10)))
+_GPU = _Pace((8192, 2048), (Budget(4096, 1e14), Budget(1024, 8e12)), 32)
+_CPU = _Pace((1024, 256), (Budget(1, 4e10), Budget(1, 4e10)), 12)
 
 
 def check_model(settings: Settings, folder: Path) -> bool:
@@ -68,6 +71,8 @@ def build_worker(
     if gpu is not None:
         torch.cuda.set_device(device)
         torch.set_num_threads(1)
+    else:
+        keep_freed_memory()
 
     family = family_of(folder)
     encodes = family if isinstance(family, TowerFamily) else None
@@ -146,7 +151,7 @@ def build_worker(
             selector = Selector(runner, facts.vocabulary, site.fail)
             selector.warm_up()
             start = _start_token(facts) if facts.encoder_decoder else None
-            limits = (settings.max_rows, start, family.short_context)
+            limits = (settings.max_rows, start, family.short_context, pace.draft_rows * settings.drafts)
             parts.append(Decode(site, selector, vocabulary, grammars, processors, *limits))
         for helper in helpers:
             helper.wait_ready()

@@ -46,6 +46,7 @@ class Settings(BaseModel):
     cuda_graphs: bool | None = Field(
         None, description="Replay steps from CUDA graphs. Default: on a GPU. On a CPU it runs the same padded step."
     )
+    drafts: bool = Field(True, description="Try several tokens in a step where grammar or prompt suggest them.")
     prefix_cache: bool = Field(True, description="Reuse the KV pages and embeddings of earlier requests.")
 
     chat_template: str | None = Field(None, description="A Jinja file to use instead of the model's chat template.")

@@ -63,11 +63,13 @@ def ranks(counts: np.ndarray) -> np.ndarray:
 
 
 class Batch:
-    """Groups are added first, then chunks. The forward pass returns the groups' rows, then the chunks' outputs."""
+    """Groups are added first, then drafts, then chunks. The forward pass returns the groups' rows, then the chunks' outputs."""
 
     def __init__(self) -> None:
         self.rows = 0
         self.size = 0
+        self.decoding = 0
+        """The leading output rows that are decode's: those of groups, and of drafts, which come as chunks."""
         self._outputs = 0
         self._groups: list[tuple[int, ...]] = []
         self._known: list[int] = []
@@ -89,8 +91,15 @@ class Batch:
             self._known += ids
             self._groups.append((rows, len(prompt), length, position, 0, 0, 0))
         self._tables += (prompt, tails.ravel())
-        self.rows = self.size = self._outputs = self.rows + rows
+        self.rows = self.size = self.decoding = self._outputs = self.rows + rows
         return self.rows - rows
+
+    def add_draft(self, ids: list[int], slots: np.ndarray, position: int) -> int:
+        """Add a lone row's next token and the guesses after it, which have the last of `slots`."""
+        places, nothing = np.arange(len(ids)), slots[:0]
+        reach = places + len(slots) - len(ids)
+        self.decoding += len(ids)
+        return self.add_chunk(Chunk(np.array(ids), places[None] + position, reach, slots, nothing, nothing, len(ids)))
 
     def add_chunk(self, chunk: Chunk) -> int:
         """Return the first of the chunk's output rows."""

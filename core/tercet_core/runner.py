@@ -59,7 +59,7 @@ class Runner:
         layouts, embedded = batch.layouts(self.model.cross_attends), batch.embeddings()
         cuts = [self._tiling.cut(layout) if runs_triton(self.device) else ([], 0) for layout in layouts]
         tiles, spans = [some for some, _ in cuts], [layout.spans for layout in layouts]
-        wanted = None if batch.rows == batch.size else upload(batch.outputs(), self.device)
+        wanted = None if batch.decoding == batch.size else upload(batch.outputs(), self.device)
         place = bisect.bisect_left(self._sizes, batch.size)
         if place < len(self._sizes) and embedded is None:
             size = self._sizes[place]

@@ -30,7 +30,9 @@ def scores_after(cells):
 
 
 def sample(cells, choice):
-    return hash((tuple(cells), choice)) % VOCABULARY
+    """Often a repeat, so that drafts are made, and both hold and fail."""
+    state = hash((tuple(cells), choice))
+    return cells[-2] % VOCABULARY if state % 5 < 3 and len(cells) > 1 else state % VOCABULARY
 
 
 def embeddings_of(data):
@@ -78,7 +80,7 @@ class Device:
             if fork:
                 slots[-1] = tokens[query, Token.SLOT]
             for token in seen.keys() & range(query, query + queries):
-                seen[token] += cells[slots].tolist()
+                seen[token] += cells[slots[: tokens[token, Token.REACH] + 1]].tolist()
         return list(seen.values())
 
     def keep_final_rows(self, hidden, rows, pages):
@@ -87,7 +89,7 @@ class Device:
 
     def launch(self, groups, hidden):
         picks = []
-        for group, first in zip(groups, accumulate((group.search.rows for group in groups), initial=0), strict=False):
+        for group, first in zip(groups, accumulate((group.search.scored for group in groups), initial=0), strict=False):
             search, group.chosen_at = group.search, first
             if group.state == State.JOINING:
                 rows = [self.kv.cells.ravel()[group.slots].tolist()] * search.rows
@@ -101,9 +103,12 @@ class Device:
                 kept = best[np.argsort(best % VOCABULARY == END, kind="stable")[: search.rows]]
                 self._chosen[:, first : first + search.rows] = kept % VOCABULARY, kept // VOCABULARY
             else:
-                tokens = [sample(row, choice) for row, choice in zip(rows, search.choices, strict=True)]
-                picks.append(Picks(tokens, [0.0] * search.rows, [0.0] * search.rows))
-                self._chosen[0, first : first + search.rows] = tokens
+                tokens = [
+                    sample(row, choice)
+                    for row, choice in zip(rows, search.choices * (1 + len(search.draft)), strict=True)
+                ]
+                picks.append(Picks(tokens, [0.0] * len(rows), [0.0] * len(rows)))
+                self._chosen[0, first : first + len(rows)] = tokens
         return lambda: picks
 
     def encode(self, pictures, slots):

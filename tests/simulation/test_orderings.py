@@ -49,7 +49,17 @@ class Host:
         parts = {
             "e": Encoder(site, self.helpers, device.encode, budget, budget),
             "p": Prefill(site, Toy(), device, chunk, chunk),
-            "d": Decode(site, device, SimpleNamespace(spelling=lambda _: []), None, {}, rng.choice([4, 64]), None),
+            "d": Decode(
+                site,
+                device,
+                SimpleNamespace(spelling=lambda _: []),
+                None,
+                {},
+                rng.choice([4, 64]),
+                None,
+                None,
+                rng.choice([0, 8]),
+            ),
         }
         card = pb.Card(peer=pb.Peer(id=name), model=pb.ModelFacts(image_marker=IMAGE), page_tokens=PAGE)
         self.worker = Worker(card, roles, site, [parts[role] for role in roles], device, torch.device("cpu"))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tercet_core.batch import Layout, Span, Token, cut_queries
-from tercet_core.pages import PAGE
+from tercet_core.kernels import cpu
+from tercet_core.kernels.rotary import cell_numbers, cells_of
 
 _QUERIES = 128
 _HIDDEN = -1e30  # finite, so that a part with nothing to see weighs nothing rather than NaN
@@ -48,6 +49,7 @@ class _Bucket:
     results: Tensor  # the same, in the order in which the kernel lays out its output
     visible: np.ndarray  # [spans, queries, keys]
     distance: np.ndarray
+    causal: bool  # whole tiles of prompt chunks
     masks: dict[tuple[int | None, int], Tensor | None] = field(default_factory=dict)
 
 
@@ -68,21 +70,22 @@ class TorchAttention:
     def _bucket(self, spans: np.ndarray, layout: Layout, cache: Tensor) -> _Bucket:
         heads, group = self._heads, self._heads.queries // self._heads.kv
         query, count, table, keys, first, fork, part = spans.T[:7, :, None].astype(np.int64)
-        query, key = query + np.arange(count[0, 0]), np.arange(keys.max())
+        query = query + np.arange(count[0, 0])
         tokens = layout.tokens[query]
+        causal = query.shape[1] == _QUERIES and bool((tokens[:, 0, Token.REACH] < tokens[:, -1, Token.REACH]).all())
+        key = np.arange(keys.max() + (-keys.max() % _QUERIES if causal else 0))
         index = (first + key).astype(np.int32)
         slots = layout.table[table + np.minimum(key, keys - 1)]
         slots = np.where((fork > 0) & (key >= keys - 1), tokens[:, :1, Token.SLOT], slots).astype(np.int64)
-        page_stride, head_stride = (stride // cache.stride(2) for stride in cache.stride()[:2])
-        cells = (slots // PAGE * page_stride + slots % PAGE)[:, None] + np.arange(heads.kv)[:, None] * head_stride
         head = np.arange(heads.queries).reshape(heads.kv, 1, group)
         results = (part * self._rows + query * heads.queries)[:, None, :, None] + head
         return _Bucket(
-            cells=torch.from_numpy(cells.ravel()),
+            cells=torch.from_numpy(cell_numbers(slots, cache.shape[1], cache.stride()).transpose(0, 2, 1).ravel()),
             queries=torch.from_numpy((query[:, None, :, None] * heads.queries + head).ravel()),
             results=torch.from_numpy(results.transpose(0, 2, 3, 1).ravel()),
             visible=(key < keys)[:, None] & (index[:, None] <= tokens[..., Token.REACH, None]),
             distance=tokens[..., Token.INDEX, None] - index[:, None],
+            causal=causal,
         )
 
     def _mask(self, bucket: _Bucket, reach: Reach) -> Tensor | None:
@@ -100,8 +103,7 @@ class TorchAttention:
 
     def __call__(self, rotated: Tensor, cache: Tensor, reach: Reach) -> Tensor:
         heads, size = self._heads, self._heads.size
-        last_cell = sum((cache.shape[axis] - 1) * cache.stride(axis) for axis in range(3)) // cache.stride(2)
-        cells = cache.as_strided((last_cell + 1, 2 * size), (cache.stride(2), 1))
+        cells = cells_of(cache)
         tokens, rotated, kind = (
             len(rotated),
             rotated[:, : heads.queries].reshape(-1, size),
@@ -113,10 +115,22 @@ class TorchAttention:
             spans = len(bucket.visible)
             keys, values = cells.index_select(0, bucket.cells).view(spans, heads.kv, -1, 2, size).unbind(3)
             queries = rotated.index_select(0, bucket.queries).view(spans, heads.kv, -1, size)
-            # The public function has this kernel behind it, but drops the log-sum-exp.
-            out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-                queries, keys, values, attn_mask=bucket.masks[kind], scale=reach.scale
-            )
+            mask = bucket.masks[kind]
+            if bucket.causal and kind == (None, id(None)) and cpu.suits_products(queries, keys.shape[2]):
+                assert mask is not None
+                masks = mask[..., -2 * _QUERIES :]  # every query sees the keys before these
+                out = torch.stack(
+                    [
+                        cpu.attend(*one, reach.scale, last[0])
+                        for *one, last in zip(queries, keys, values, masks, strict=True)
+                    ]
+                )
+                lse = out.new_zeros(out.shape[:3], dtype=torch.float32)  # a chunk has no tail to be weighed against
+            else:
+                # The public function has this kernel behind it, but drops the log-sum-exp.
+                out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+                    queries, keys, values, attn_mask=mask, scale=reach.scale
+                )
             self._out.index_copy_(0, bucket.results, out.transpose(1, 2).reshape(-1, size))
             if self._merges:
                 self._lse.index_copy_(0, bucket.results, lse.transpose(1, 2).reshape(-1))

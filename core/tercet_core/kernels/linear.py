@@ -44,7 +44,7 @@ def thin_linear(
     x: Tensor, weight: Tensor, norm: Norm | None = None, gelu: bool | None = None, residual: Tensor | None = None
 ) -> Tensor:
     """norm(x) @ weight.T, gated as by `gate` if `gelu` is given, and added to `residual` in place if that is."""
-    gated, inputs = gelu is not None, x.shape[1]
+    x, gated, inputs = x.contiguous(), gelu is not None, x.shape[1]
     outputs = len(weight) // (1 + gated)
     out = x.new_empty(len(x), outputs) if residual is None else residual
     rows = max(16, triton.next_power_of_2(len(x)))

@@ -1,7 +1,9 @@
 """Head norms, rotary positions and the KV cache write, in one pass over a merged QKV projection."""
 
+import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -73,8 +75,27 @@ def rotate_torch(qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm |
         out = turned if width == out.shape[2] else torch.cat([turned, out[..., width:]], dim=2)
     if store:
         pair = torch.stack([out[:, -kv_heads:], qkv[:, -kv_heads:]], dim=2)
-        store.cache[store.slots // PAGE, :, store.slots % PAGE] = pair
+        cells_of(store.cache).index_copy_(
+            0, _written(store.slots, kv_heads, store.cache.stride()), pair.view(-1, 2 * qkv.shape[2])
+        )
     return out.contiguous()
+
+
+def cells_of(cache: Tensor) -> Tensor:
+    """A layer's cache as rows that each hold one head's key and value of one token. Other layers' lie in between."""
+    (pages, heads, _, _, size), (page, head, token, _, _) = cache.shape, cache.stride()
+    return cache.as_strided((((pages - 1) * page + (heads - 1) * head) // token + PAGE, 2 * size), (token, 1))
+
+
+def cell_numbers(slots: np.ndarray, heads: int, strides: tuple[int, ...]) -> np.ndarray:
+    """[..., heads]: the slots' rows in `cells_of` a cache with these strides."""
+    page, head = strides[0] // strides[2], strides[1] // strides[2]
+    return (slots.astype(np.int64) // PAGE * page + slots % PAGE)[..., None] + np.arange(heads) * head
+
+
+@functools.lru_cache(1)  # every layer of a step passes the same tensor
+def _written(slots: Tensor, heads: int, strides: tuple[int, ...]) -> Tensor:
+    return torch.from_numpy(cell_numbers(slots.numpy(), heads, strides).ravel())
 
 
 @triton.jit

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tercet_common.errors import StartError
+from tercet_core.devices import runs_triton
+from tercet_core.kernels.cpu import packed_product
 from tercet_core.kernels.linear import Norm, is_thin, thin_linear
 from tercet_core.kernels.pointwise import gate, rms_norm
 from tercet_core.models.weights import Weights
@@ -26,13 +28,11 @@ def check_activation(name: str) -> str:
 
 
 class Linear:
-    """On a CPU the weight is packed for oneDNN, which is two to three times as fast as torch's default there."""
-
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.size = weight.numel()
         self._bias = bias
-        self._packed = weight.is_cpu and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
+        self._packed = None if runs_triton(weight.device) else packed_product(weight, bias)
+        self._weight = weight.new_empty(0) if self._packed else weight.contiguous()
 
     @staticmethod
     def load(weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> "Linear":
@@ -46,12 +46,10 @@ class Linear:
             return thin_linear(x, self._weight, norm)
         if norm:
             x = rms_norm(x, *norm)
-        if self._packed:
-            return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
-        return F.linear(x, self._weight, self._bias)
+        return self._packed(x) if self._packed else F.linear(x, self._weight, self._bias)
 
     def _fuses(self, x: Tensor) -> bool:
-        return not self._packed and self._bias is None and is_thin(x)
+        return not self._packed and self._bias is None and x.ndim == 2 and is_thin(x)
 
     def gated(self, x: Tensor, norm: Norm | None, gelu: bool) -> Tensor:
         return thin_linear(x, self._weight, norm, gelu) if self._fuses(x) else gate(self(x, norm), gelu)
@@ -67,8 +65,6 @@ class Linear:
     def activated(self, x: Tensor, activation: str) -> Tensor:
         if activation not in _GELUS:
             return _OTHER_ACTIVATIONS[activation](self(x))
-        if self._packed:
-            return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "gelu", [], _GELUS[activation])
         if x.is_cuda and self._bias is not None and _GELUS[activation] == "tanh":
             return torch._addmm_activation(self._bias, x, self._weight.T, use_gelu=True)  # cuBLAS's epilogue
         return F.gelu(self(x), approximate=_GELUS[activation])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tercet_common.errors import StartError
 from tercet_core.devices import upload
+from tercet_core.kernels import cpu
 from tercet_core.kernels.pointwise import rms_norm
 from tercet_core.kernels.rotary import Turn, rotate
 from tercet_core.models.blocks import GeluMLP, LayerNorm, Linear, check_activation
@@ -140,7 +141,11 @@ class VisionBlock:
             end = start + length * len(list(alike))
             q, k, v = (part[start:end].unflatten(0, (-1, length)).transpose(1, 2) for part in heads)
             mask = None if visible is None else visible[start:end].view(-1, 1, 1, length)
-            attended.append(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).reshape(end - start, -1))
+            if mask is None and cpu.suits_products(q, length):
+                out = cpu.attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), q.shape[3] ** -0.5).view(q.shape)
+            else:
+                out = F.scaled_dot_product_attention(q, k, v, mask)
+            attended.append(out.transpose(1, 2).reshape(end - start, -1))
             start = end
         x = self.out.add_to(x, attended[0] if len(attended) == 1 else torch.cat(attended))
         x = self.mlp.down.add_to(x, self.mlp.inner(self.before_mlp(x)))

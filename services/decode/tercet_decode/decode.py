@@ -14,6 +14,7 @@ from tercet_core.batch import Batch
 from tercet_core.pages import pages_for, prefix_keys, slots_of
 from tercet_core.site import ROUTER, Role, Site
 from tercet_decode.beams import Beams
+from tercet_decode.drafts import Drafter
 from tercet_decode.grammars import GrammarCompiler
 from tercet_decode.group import Group, State
 from tercet_decode.penalties import Penalties
@@ -47,8 +48,9 @@ class Decode(Role):
         max_rows: int,
         start_token: int | None,
         short_context: int | None = None,
+        draft_rows: int = 0,
     ) -> None:
-        """`start_token` is an encoder-decoder's, and `short_context` is long-rope's."""
+        """`start_token` is an encoder-decoder's, and `short_context` is long-rope's. Drafts fill a step up to `draft_rows`."""
         self._site = site
         self._selector = selector
         self._vocabulary = vocabulary
@@ -57,6 +59,7 @@ class Decode(Role):
         self._max_rows = max_rows
         self._start_token = start_token
         self._short_context = short_context
+        self._draft_rows = draft_rows if start_token is None else 0
         self._compiling: set[int] = set()
         self._groups: dict[int, Group] = {}
         self._waiting: list[Group] = []  # both by rank
@@ -92,8 +95,12 @@ class Decode(Role):
             job.prompt.long_rope = True
         keys = prefix_keys(job.prompt, np.array(job.prompt.tokens, np.int32))
         rank = (job.prompt.priority, job.prompt.arrival)
-        self._groups[attempt] = Group(search, Penalties(search), rank, keys, [], slots_of([]), Tails(search.rows, []))
-        bisect.insort(self._waiting, self._groups[attempt], key=lambda group: group.rank)
+        self._groups[attempt] = group = Group(
+            search, Penalties(search), rank, keys, [], slots_of([]), Tails(search.rows, [])
+        )
+        if self._draft_rows and search.rows == 1 and group.penalties.idle and not search.processors:
+            group.drafter = Drafter(search)  # processors would need each guessed position's own history
+        bisect.insort(self._waiting, group, key=lambda group: group.rank)
 
     def on_kv_offer(self, signal: pb.Signal) -> None:
         offer = signal.kv_offer
@@ -126,20 +133,34 @@ class Decode(Role):
         self._finish(group)
 
     def needs_commit(self) -> bool:
-        """Stop strings decide which beams survive, and only the host can look for them."""
-        return any(
-            isinstance(group.search, Beams) and group.chosen_at is not None and group.search.job.stops.strings
-            for group in self._admitted
-        )
+        """Only the host can say how much of a draft held, what to draft next, and which beams met a stop string."""
+        may_draft = self._spare_rows() > 0
+        for group in self._admitted:
+            search = group.search
+            if group.chosen_at is None:
+                continue
+            if search.draft or (isinstance(search, Beams) and search.job.stops.strings):
+                return True
+            if may_draft and group.drafter and group.drafter.propose(1)[0]:
+                return True
+        return False
+
+    def _spare_rows(self) -> int:
+        """Drafts get what a small step has left, and nothing once others fill half of it."""
+        if 2 * len(self._admitted) > self._draft_rows:
+            return 0
+        rows = sum(group.search.rows for group in self._admitted)
+        return self._draft_rows - rows if 2 * rows <= self._draft_rows else 0
 
     def plan(self, batch: Batch) -> None:
-        starved = False
+        starved, spare, drafting = False, self._spare_rows(), []
         for group in list(self._admitted):
             search, tails = group.search, group.tails
             pending = group.chosen_at is not None
             if group.state != State.RUNNING or search.output.length + pending >= search.max_tokens:
                 continue
-            if self._short_context and group.position + tails.length == self._short_context:
+            position = group.position + tails.length
+            if position == self._short_context:
                 if not pending:  # so the router has every token that was chosen with the short frequencies
                     self._site.give_up(search.attempt, pb.Failed.OUTGROWN, "The sequence has become long.")
                 continue
@@ -148,15 +169,34 @@ class Decode(Role):
                     self._preempt_for(group)
                 starved = True
                 continue
+            if spare and not pending and self._draft(group, spare):
+                spare -= len(search.draft)
+                drafting.append(group)
+                continue
             ids = search.last_tokens() if group.chosen_at is None else group.chosen_at
-            position = group.position + tails.length - 1
             first = batch.add_group(group.slots, tails.filled, position, ids, isinstance(search, Beams))
             group.hidden_rows = list(range(first, first + search.rows))
+        for group in drafting:
+            ids, slots = group.search.last_tokens() + group.search.draft, np.append(group.slots, group.tails.filled)
+            first = batch.add_draft(ids, slots, group.position + group.tails.length - len(ids))
+            group.hidden_rows = list(range(first, first + len(ids)))
         if self._waiting and not starved:
             rows = sum(group.search.rows for group in self._admitted)
             while self._waiting and (rows := rows + self._waiting[0].search.rows) <= self._max_rows:
                 if not self._admit(self._waiting[0]):
                     break
+
+    def _draft(self, group: Group, most: int) -> bool:
+        search, used = group.search, group.position + group.tails.length
+        if not group.drafter or search.output.length < search.min_tokens:
+            return False
+        if self._short_context and used <= self._short_context:
+            most = min(most, self._short_context - used)
+        tokens, matchers = group.drafter.propose(min(most, search.max_tokens - search.output.length - 1))
+        # A guess is not worth another request's page.
+        fitting = sum(group.tails.grow(self._site.kv, may_take=not self._waiting) for _ in tokens)
+        search.draft, search.draft_matchers = tokens[:fitting], matchers[:fitting]
+        return fitting > 0
 
     def _preempt_for(self, group: Group) -> None:
         """The first group can always go on, since it fits the pool alone. The last one waits for the others."""
@@ -187,7 +227,7 @@ class Decode(Role):
         groups = [group for group in self._admitted if group.hidden_rows or group.state == State.JOINING]
         if not groups:
             return False
-        picks = self._selector.launch(groups, hidden[: batch.rows] if batch.rows else None)
+        picks = self._selector.launch(groups, hidden[: batch.decoding] if batch.decoding else None)
         for group in groups:
             group.hidden_rows = None
             if group.state == State.JOINING:
@@ -201,6 +241,7 @@ class Decode(Role):
             group.chosen_at, search = None, group.search
             if group.state == State.ENDED:
                 continue
+            before = search.output.length
             try:
                 parents = search.commit(chosen, self._site.tokens)
             except Exception as error:
@@ -208,6 +249,11 @@ class Decode(Role):
                 continue
             if search.done:
                 self._finish(group)
+            elif search.draft and group.drafter:
+                kept = search.output.length - before - 1
+                group.tails.shrink(len(search.draft) - kept)
+                group.drafter.learn(len(search.draft), kept)
+                search.draft, search.draft_matchers = [], []
             elif parents is None:
                 pass
             elif isinstance(search, Beams):

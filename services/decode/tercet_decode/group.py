@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from tercet_decode.drafts import Drafter
 from tercet_decode.penalties import Penalties
 from tercet_decode.search import Search
 from tercet_decode.tails import Tails
@@ -28,6 +29,7 @@ class Group:
     pages: list[int]  # the prompt's, and until it has joined one for the prompt's final hidden row
     slots: np.ndarray  # the prompt's
     tails: Tails
+    drafter: Drafter | None = None
     state: State = State.WAITING
     reads: int = 0  # transfers under way
     handoff: pb.Handoff | None = None

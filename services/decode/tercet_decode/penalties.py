@@ -77,7 +77,7 @@ class Penalties:
         )
         bad = [list(one.ids) for one in asked.bad_sequences if len(one.ids) > 1 or set(one.ids) - search.stop_tokens]
         self._bad = [np.array(list(alike)) for _, alike in groupby(sorted(bad, key=len), key=len)]
-        self._idle = not search.job.forced and not any(
+        self.idle = not search.job.forced and not any(
             (
                 self._repetition != 1,
                 asked.presence,
@@ -95,7 +95,7 @@ class Penalties:
     def list_edits(self, edits: Edits, first_row: int) -> None:
         search, asked = self._search, self._asked
         length = search.output.length
-        if self._idle and length >= search.min_tokens:
+        if self.idle and length >= search.min_tokens:
             return
         rows, output = first_row + np.arange(search.rows)[:, None], search.output.filled
         edits.add(Edit.BIAS, rows, *self._bias)

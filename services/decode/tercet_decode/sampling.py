@@ -34,6 +34,19 @@ class Sampling(Search):
         return [(row, tokens[place]) for row, tokens in enumerate(delivered) if place < len(tokens)]
 
     def commit(self, picks: Picks, reports: list[pb.Tokens]) -> np.ndarray | None:
+        if not self.draft:
+            return self._commit_token(picks, reports)
+        for place, token in enumerate(picks.tokens):
+            one = slice(place, place + 1)
+            first = picks.first_alternative + place
+            self._commit_token(
+                Picks([token], picks.scores[one], picks.logprobs[one], None, picks.alternatives, first), reports
+            )
+            if self.done or self.draft[one] != [token]:
+                break
+        return None
+
+    def _commit_token(self, picks: Picks, reports: list[pb.Tokens]) -> np.ndarray | None:
         if not math.isfinite(sum(picks.scores)):
             raise self._dead_end(picks)
         tokens, length, kept = picks.tokens, self.output.length + 1, []

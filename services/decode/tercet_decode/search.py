@@ -52,6 +52,9 @@ class Search:
         self.top = job.logprobs if job.HasField("logprobs") else None
         self.processors: list[tuple[str, Callable[..., None]]] = []
         self.done = False
+        self.draft: list[int] = []
+        """Guessed tokens in the step in flight. Each has a further row of scores, and under a grammar a matcher."""
+        self.draft_matchers: list[Any] = []
         self.pieces = pieces
 
         tokens = np.array(job.prompt.tokens, np.int32)
@@ -66,6 +69,11 @@ class Search:
             self._spell([0], [token])
             self._advance([0], [token])
             self.output.append([token])
+
+    @property
+    def scored(self) -> int:
+        """Its rows of scores in the step in flight."""
+        return self.rows + len(self.draft)
 
     def forced(self) -> Sequence[tuple[int, int]]:
         """Rows that must now repeat a token of an earlier attempt, with the token."""

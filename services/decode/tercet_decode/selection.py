@@ -49,9 +49,9 @@ class Selector:
     def launch(self, groups: list[Group], hidden: Tensor | None) -> Callable[[], list[Picks]]:
         """Sorts `groups` into the order of their rows. Call the result, for their picks, once the device is done."""
         groups.sort(key=_cohort)
-        firsts = list(accumulate((group.search.rows for group in groups), initial=0))
+        firsts = list(accumulate((group.search.scored for group in groups), initial=0))
         logits, sources = self._logits(groups, hidden)
-        plain = sum(group.search.rows for group in groups if isinstance(group.search, Sampling))
+        plain = sum(group.search.scored for group in groups if isinstance(group.search, Sampling))
         scores, lse = score(logits, sources, plain, self._vocabulary)
         self._constrain(groups, firsts, scores)
 
@@ -71,7 +71,7 @@ class Selector:
         listed, alternatives = [], None
         for group, first in zip(groups, firsts, strict=False):
             group.chosen_at = first
-            listed.append(range(first, first + group.search.rows * bool(group.search.top)))
+            listed.append(range(first, first + group.search.scored * bool(group.search.top)))
         if any(listed):
             wanted = upload(np.array([row for some in listed for row in some]), self._device)
             logprobs = logits[sources[wanted], : self._vocabulary] - lse[wanted, None]
@@ -115,8 +115,8 @@ class Selector:
             if search.processors:
                 self._process(search, scores[first : first + search.rows])
             if search.matchers and search.output.length >= search.unmatched:
-                masked += range(first, first + search.live)
-                matchers += search.matchers.rows[: search.live]
+                masked += range(first, first + search.live + len(search.draft))
+                matchers += search.matchers.rows[: search.live] + search.draft_matchers
         if masked:
             bits = torch.empty(len(masked), self._mask_words(), dtype=torch.int32, pin_memory=scores.is_cuda)
             fill_masks(matchers, bits)
@@ -137,9 +137,17 @@ class Selector:
         scores[:, self._vocabulary :] = -math.inf
 
     def _draw(self, searches: list[Sampling], scores: Tensor, raw: Raw) -> Callable[[], list[Picks]]:
-        counts = [search.rows for search in searches]
+        counts = [search.scored for search in searches]
         knobs = upload(np.array([search.knobs for search in searches], np.float32).repeat(counts, axis=0), self._device)
-        keys = np.array([(*seed, search.output.length) for search in searches for seed in search.seeds], np.int32)
+        keys = np.array(
+            [
+                (*seed, search.output.length + ahead)
+                for search in searches
+                for seed in search.seeds
+                for ahead in range(len(search.draft) + 1)
+            ],
+            np.int32,
+        )
         if any(search.has_floor for search in searches):
             self._set_floors(searches, scores, knobs)
         tokens = draw(scores, knobs, upload(keys, self._device)).clamp_(max=self._vocabulary - 1)
@@ -156,7 +164,7 @@ class Selector:
 
     def _set_floors(self, searches: list[Sampling], scores: Tensor, knobs: Tensor) -> None:
         """Top-k and min-p each come down to a least score."""
-        asked = [search.job.sampling if search.has_floor else None for search in searches for _ in range(search.rows)]
+        asked = [search.job.sampling if search.has_floor else None for search in searches for _ in range(search.scored)]
         given = [(row, one.top_k, one.min_p, one.top_p) for row, one in enumerate(asked) if one]
         places, top_k, min_p, top_p = np.array(given).T
         top_k[top_k >= self._vocabulary] = 0

@@ -53,6 +53,11 @@ class Tails(Table):
         del self._free[-rows:]
         return True
 
+    def shrink(self, count: int) -> None:
+        """Give back a lone row's last slots."""
+        self._free += self.filled[0, self.length - count :][::-1].tolist()
+        self.length -= count
+
     def _sweep(self) -> None:
         """Take back the slots that no row descends from. Pages are added only while half of those held are in use."""
         owned = slots_of(self.pages)

@@ -94,7 +94,7 @@ class Encoder(Role):
             )
 
     def launch(self, batch: Batch, hidden: Any) -> bool:
-        budget = self._budgets[batch.rows > 0]
+        budget = self._budgets[batch.decoding > 0]
         if not self._running:
             self._begin(budget.embeddings)
         if not self._running:

@@ -96,9 +96,9 @@ class Prefill(Role):
             self._site.pull(signal, "embeddings", offer, prompt.image_pages[offer.index], arrived)
 
     def plan(self, batch: Batch) -> None:
-        budget = self._budgets[batch.rows > 0]
-        if batch.rows < budget // 2:
-            budget -= batch.rows  # a round total suits the matrix units
+        budget = self._budgets[batch.decoding > 0]
+        if batch.decoding < budget // 2:
+            budget -= batch.decoding  # a round total suits the matrix units
         admitting = True
         for prompt in self._queue:
             # Text is admitted late, when more of it may be cached; images early, so that the encoder works ahead.
