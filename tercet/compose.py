@@ -16,7 +16,6 @@ from tercet_common.errors import StartError
 from tercet_common.sandbox import Sandbox
 from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary, load_tokenizer
-from tercet_core.kernels.cpu import keep_freed_memory
 from tercet_core.leases import Leases
 from tercet_core.models.family import Family, TowerFamily, VisionFamily, family_of
 from tercet_core.models.weights import Weights
@@ -71,8 +70,6 @@ def build_worker(
     if gpu is not None:
         torch.cuda.set_device(device)
         torch.set_num_threads(1)
-    else:
-        keep_freed_memory()
 
     family = family_of(folder)
     encodes = family if isinstance(family, TowerFamily) else None

@@ -15,7 +15,7 @@ from tercet_core.batch import Layout, Span, Token, cut_queries
 from tercet_core.kernels import cpu
 from tercet_core.kernels.rotary import cell_numbers, cells_of
 
-_QUERIES = 128
+_QUERIES = 256
 _HIDDEN = -1e30  # finite, so that a part with nothing to see weighs nothing rather than NaN
 
 
@@ -49,7 +49,7 @@ class _Bucket:
     results: Tensor  # the same, in the order in which the kernel lays out its output
     visible: np.ndarray  # [spans, queries, keys]
     distance: np.ndarray
-    causal: bool  # whole tiles of prompt chunks
+    chunks: list[slice]  # if all the spans are whole tiles of prompt chunks, their tokens
     masks: dict[tuple[int | None, int], Tensor | None] = field(default_factory=dict)
 
 
@@ -61,7 +61,8 @@ class TorchAttention:
         self._merges = bool(spans[:, Span.PART].any())
         self._rows = len(layout.tokens) * heads.queries
         self._out = cache.new_zeros((1 + self._merges) * self._rows, heads.size)
-        self._lse = torch.full((len(self._out),), _HIDDEN)
+        self._lse = torch.zeros(len(self._out))
+        self._lse[self._rows :] = _HIDDEN
         # Padding costs at most half as much again; a span of many queries is worth a call of its own.
         lengths = np.log(np.maximum(spans[:, Span.KEYS], 64)) // np.log(1.5)
         kinds = spans[:, Span.QUERIES] + 1024 * np.where(spans[:, Span.QUERIES] > 32, spans[:, Span.KEYS], lengths)
@@ -73,7 +74,7 @@ class TorchAttention:
         query = query + np.arange(count[0, 0])
         tokens = layout.tokens[query]
         causal = query.shape[1] == _QUERIES and bool((tokens[:, 0, Token.REACH] < tokens[:, -1, Token.REACH]).all())
-        key = np.arange(keys.max() + (-keys.max() % _QUERIES if causal else 0))
+        key = np.arange(keys.max() + (-keys.max() % cpu.KEYS_ROUNDED if causal else 0))
         index = (first + key).astype(np.int32)
         slots = layout.table[table + np.minimum(key, keys - 1)]
         slots = np.where((fork > 0) & (key >= keys - 1), tokens[:, :1, Token.SLOT], slots).astype(np.int64)
@@ -85,7 +86,7 @@ class TorchAttention:
             results=torch.from_numpy(results.transpose(0, 2, 3, 1).ravel()),
             visible=(key < keys)[:, None] & (index[:, None] <= tokens[..., Token.REACH, None]),
             distance=tokens[..., Token.INDEX, None] - index[:, None],
-            causal=causal,
+            chunks=[slice(start, start + _QUERIES) for start in query[:, 0].tolist() if causal],
         )
 
     def _mask(self, bucket: _Bucket, reach: Reach) -> Tensor | None:
@@ -103,34 +104,27 @@ class TorchAttention:
 
     def __call__(self, rotated: Tensor, cache: Tensor, reach: Reach) -> Tensor:
         heads, size = self._heads, self._heads.size
-        cells = cells_of(cache)
-        tokens, rotated, kind = (
-            len(rotated),
-            rotated[:, : heads.queries].reshape(-1, size),
-            (reach.window, id(reach.bias)),
-        )
+        cells, kind = cells_of(cache), (reach.window, id(reach.bias))
+        tokens, rotated = len(rotated), rotated[:, : heads.queries].reshape(-1, size)
         for bucket in self._buckets:
             if kind not in bucket.masks:
                 bucket.masks[kind] = self._mask(bucket, reach)
-            spans = len(bucket.visible)
+            spans, mask = len(bucket.visible), bucket.masks[kind]
             keys, values = cells.index_select(0, bucket.cells).view(spans, heads.kv, -1, 2, size).unbind(3)
-            queries = rotated.index_select(0, bucket.queries).view(spans, heads.kv, -1, size)
-            mask = bucket.masks[kind]
-            if bucket.causal and kind == (None, id(None)) and cpu.suits_products(queries, keys.shape[2]):
+            if bucket.chunks and not reach.window and reach.bias is None and cpu.suits_products(keys, keys.shape[2]):
                 assert mask is not None
-                masks = mask[..., -2 * _QUERIES :]  # every query sees the keys before these
-                out = torch.stack(
-                    [
-                        cpu.attend(*one, reach.scale, last[0])
-                        for *one, last in zip(queries, keys, values, masks, strict=True)
-                    ]
-                )
-                lse = out.new_zeros(out.shape[:3], dtype=torch.float32)  # a chunk has no tail to be weighed against
-            else:
-                # The public function has this kernel behind it, but drops the log-sum-exp.
-                out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-                    queries, keys, values, attn_mask=mask, scale=reach.scale
-                )
+                for span, own in enumerate(bucket.chunks):
+                    queries, out = (
+                        x.view(-1, heads.kv, heads.queries // heads.kv, size)[own] for x in (rotated, self._out)
+                    )
+                    last = mask[span, 0, :, -_QUERIES - cpu.KEYS_ROUNDED :]  # every query sees the keys before these
+                    cpu.attend(queries, keys[span], values[span], reach.scale, out, last)
+                continue
+            queries = rotated.index_select(0, bucket.queries).view(spans, heads.kv, -1, size)
+            # The public function has this kernel behind it, but drops the log-sum-exp.
+            out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+                queries, keys, values, attn_mask=mask, scale=reach.scale
+            )
             self._out.index_copy_(0, bucket.results, out.transpose(1, 2).reshape(-1, size))
             if self._merges:
                 self._lse.index_copy_(0, bucket.results, lse.transpose(1, 2).reshape(-1))

@@ -1,20 +1,11 @@
 """Matrix products on a CPU, through the fastest of the libraries that torch carries."""
 
-import ctypes
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEYS_ROUNDED = 128  # oneDNN compiles a kernel for each shape
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, so each layer would fault its activations in anew."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+KEYS_ROUNDED = 128  # oneDNN compiles a kernel for each shape
 
 
 def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
@@ -36,20 +27,27 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-def suits_products(queries: Tensor, keys: int) -> bool:
-    """Whether `attend` beats torch's fused attention, for queries [..., count, size]."""
-    large = queries.shape[-2] >= 256 and keys % _KEYS_ROUNDED == 0
-    return large and queries.is_cpu and queries.dtype == torch.float32
+def suits_products(x: Tensor, keys: int) -> bool:
+    """Whether `attend` beats torch's fused attention, given many queries."""
+    return keys >= 512 and keys % KEYS_ROUNDED == 0 and x.is_cpu and x.dtype == torch.float32
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, last_keys_mask: Tensor | None = None) -> Tensor:
-    """Attention over [heads, count, size] as two oneDNN products a head, in pieces that stay in the cache."""
-    queries, keys, values = (queries * scale).contiguous(), keys.contiguous(), values.transpose(1, 2).contiguous()
-    out, step = torch.empty_like(queries), max((1 << 20) // keys.shape[1], 256)
-    for head in range(len(queries)):
-        for start in range(0, queries.shape[1], step):
-            weights = _product(queries[head, start : start + step], keys[head])
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, out: Tensor, last_keys_mask: Tensor | None = None
+) -> None:
+    """Attention as two oneDNN products a head, in pieces that stay in the cache.
+
+    `queries` and `out` are [tokens, KV heads, group, size], `keys` and `values` [KV heads, keys, size], and the mask
+    [tokens * group, some keys].
+    """
+    tokens, heads, group, size = queries.shape
+    step = max((1 << 20) // (keys.shape[1] * group), 128)
+    for head in range(heads):
+        scaled, turned = keys[head] * scale, values[head].T.contiguous()
+        for start in range(0, tokens, step):
+            weights = _product(queries[start : start + step, head].reshape(-1, size).contiguous(), scaled)
             if last_keys_mask is not None:
-                weights[:, -last_keys_mask.shape[1] :] += last_keys_mask[start : start + step]
-            out[head, start : start + step] = _product(torch.softmax(weights, 1, out=weights), values[head])
-    return out
+                weights[:, -last_keys_mask.shape[1] :] += last_keys_mask[start * group : (start + step) * group]
+            out[start : start + step, head] = _product(torch.softmax(weights, 1, out=weights), turned).view(
+                -1, group, size
+            )

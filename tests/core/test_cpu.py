@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import torch
+
+from tercet_core.batch import Batch, Chunk
+from tercet_core.kernels.attention import Heads, Reach, TorchAttention
+from tercet_core.kernels.cpu import packed_product
+from tercet_core.pages import PAGE
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [1e-7, 0.02, 1e5])
+def test_a_packed_product_is_as_exact_as_float32_whatever_the_checkpoint_held(stored, size):
+    torch.manual_seed(0)
+    weight = (torch.randn(96, 200) * size).clamp(-6e4, 6e4).to(stored).float() * (1 + (size > 1))
+    x, bias = torch.randn(5, 200), torch.randn(96) * size
+    wanted = x.double() @ weight.double().T + bias
+    assert (packed_product(weight, bias)(x) - wanted).norm() < 1e-6 * wanted.norm()
+
+
+def test_long_chunks_beside_beams_equal_dense_causal_attention():
+    torch.manual_seed(0)
+    heads, batch, nothing = Heads(6, 2, 16), Batch(), np.zeros(0, np.int32)
+    pool = torch.randn(128, heads.kv, 1, PAGE, 2, heads.size)[:, :, 0]
+    batch.add_group(np.arange(9), np.arange(9, 15).reshape(3, 2), 0, [0] * 3, forks=False)
+    chunks = [(600, 1001), (256, 512)]
+    slots = [np.random.default_rng(keys).permutation(128 * PAGE)[:keys] for _, keys in chunks]
+    for (count, keys), own in zip(chunks, slots, strict=True):
+        reach = np.arange(keys - count, keys)
+        batch.add_chunk(Chunk(reach, reach[None], reach, own, nothing, nothing, 1))
+    queries = torch.randn(batch.size, heads.queries, heads.size)
+    attention = TorchAttention(*batch.layouts(cross=False), torch.zeros(batch.size, dtype=torch.int32), heads, pool)
+    sizes = [3, *(count for count, _ in chunks)]
+    results = attention(queries, pool, Reach(0.25)).split(sizes)
+    for got, q, own in zip(results[1:], queries.split(sizes)[1:], slots, strict=True):
+        k, v = pool[own // PAGE, :, own % PAGE].repeat_interleave(3, dim=1).unbind(2)
+        hidden = torch.ones(len(q), len(own), dtype=torch.bool).triu(len(own) - len(q) + 1)
+        weights = (torch.einsum("qhd,khd->hqk", q, k) * 0.25).masked_fill(hidden, -torch.inf).softmax(2)
+        torch.testing.assert_close(got, torch.einsum("hqk,khd->qhd", weights, v).flatten(1))
