@@ -130,7 +130,9 @@ class Worker(Service):
         super().__init__(plan, seat.name)
 
     def _serve(self) -> None:
-        if self._seat.gpu is None:  # or an idle worker's threads would spin on the cores that a busy one needs
+        if (
+            self._seat.gpu is None and len(self._plan.seats) > 1
+        ):  # or an idle worker's threads would spin on shared cores
             os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         gc.disable()  # importing torch and transformers would set off hundreds of collections that free nothing
         from tercet.compose import build_worker
