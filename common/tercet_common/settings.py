@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, field_validator
 
 MAX_WIDTH = 512
 """The most rows that one request can grow: beams, or choices."""
@@ -64,6 +64,14 @@ class Settings(BaseModel):
     freeze_timeout: float = Field(30, gt=0, description="Seconds without progress after which a worker is replaced.")
     recovery_timeout: float = Field(180, gt=0, description="Seconds that a request waits for a worker to come back.")
     drain_timeout: float = Field(30, ge=0, description="Seconds that accepted requests get to finish after SIGTERM.")
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str | None) -> str | None:
+        """A key that was read from a file often ends with a newline."""
+        if key is not None and not ((key := key.strip()) and key.isascii() and key.isprintable()):
+            raise ValueError("it travels in a header, so it must be one line of ASCII characters")
+        return key
 
     @property
     def name(self) -> str:
