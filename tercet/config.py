@@ -27,6 +27,8 @@ def read_config(file: Path) -> dict[str, Any]:
         field = str(key.value).replace("-", "_")
         if field in values:
             raise StartError(f"{file} sets {field} twice, the second time on line {key.start_mark.line + 1}.", field)
+        if field == "api_key" and not node.value:  # Read as null, it would leave the server open.
+            raise StartError(f"{file} gives api_key no value. If the key begins with #, put it in quotes.", field)
         values[field] = _value(node)
     return {field: value for field, value in values.items() if value is not None}
 
