@@ -50,7 +50,10 @@ class Decode(Role):
         short_context: int | None = None,
         draft_rows: int = 0,
     ) -> None:
-        """`start_token` is an encoder-decoder's, and `short_context` is long-rope's. Drafts fill a step up to `draft_rows`."""
+        """`start_token` is an encoder-decoder's, and `short_context` is long-rope's.
+
+        Drafts fill a step up to `draft_rows`.
+        """
         self._site = site
         self._selector = selector
         self._vocabulary = vocabulary
@@ -141,7 +144,7 @@ class Decode(Role):
                 continue
             if search.draft or (isinstance(search, Beams) and search.job.stops.strings):
                 return True
-            if may_draft and group.drafter and group.drafter.propose(1)[0]:
+            if may_draft and group.drafter and group.drafter.has_guess():
                 return True
         return False
 
@@ -181,7 +184,8 @@ class Decode(Role):
             first = batch.add_draft(ids, slots, group.position + group.tails.length - len(ids))
             group.hidden_rows = list(range(first, first + len(ids)))
         if self._waiting and not starved:
-            rows = sum(group.search.rows for group in self._admitted)
+            # A group admitted now can join this very step, beside its drafts.
+            rows = sum(group.search.scored for group in self._admitted)
             while self._waiting and (rows := rows + self._waiting[0].search.rows) <= self._max_rows:
                 if not self._admit(self._waiting[0]):
                     break

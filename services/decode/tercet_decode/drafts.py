@@ -5,6 +5,8 @@ far as it equals what was drawn, so the answer does not change.
 """
 
 from array import array
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 from tercet_decode.search import Search
@@ -21,25 +23,38 @@ class Drafter:
         self._length = 3
         self._pause = 1
         self._resume_at = 0
+        self._proposal: tuple[int, bool] = (-1, False)  # the output's length at the last one, and if it had a token
 
     def propose(self, most: int) -> tuple[list[int], list[Any]]:
         """Up to `most` tokens, and under a grammar the matcher after each."""
-        search = self._search
-        if search.output.length < self._resume_at:
+        length = self._search.output.length
+        if length < self._resume_at:
             return [], []
-        matcher = search.matchers.rows[0] if search.matchers else None
-        guesses = (matcher and matcher.find_jump_forward_tokens()) or self._continuation()
-        tokens, matchers = [], []
-        for token in guesses[: min(most, self._length)]:
+        guesses = list(islice(self._guesses(), min(most, self._length)))
+        self._proposal = (length, bool(guesses))
+        return [token for token, _ in guesses], [matcher for _, matcher in guesses if matcher]
+
+    def has_guess(self) -> bool:
+        length, guessed = self._proposal
+        return guessed if length == self._search.output.length else bool(self.propose(1)[0])
+
+    def _guesses(self) -> Iterator[tuple[int, Any]]:
+        """The text that the grammar forces, or else a continuation as far as the grammar allows it."""
+        search, matchers = self._search, self._search.matchers
+        matcher = matchers.rows[0] if matchers else None
+
+        def forced() -> int | None:
+            return matchers.forced_token(matcher, search.pieces) if matchers else None
+
+        first = forced()
+        for token in self._continuation() if first is None else chain([first], iter(forced, None)):
             if token in search.stop_tokens:
-                break
+                return
             if matcher:
                 matcher = matcher.fork()
                 if not matcher.accept_token(token):
-                    break
-                matchers.append(matcher)
-            tokens.append(token)
-        return tokens, matchers
+                    return
+            yield token, matcher
 
     def learn(self, drafted: int, kept: int) -> None:
         """Drafts grow while they are right, and after each miss in a row the pause doubles."""
@@ -54,5 +69,5 @@ class Drafter:
         for match in _MATCHES:
             found = seen.rfind(seen[-match * size :], 0, len(seen) - size)
             if found >= 0 and found % size == 0:
-                return array("i", seen[found + match * size :][: _LONGEST * size]).tolist()
+                return array("i", seen[found + match * size : found + (match + _LONGEST) * size]).tolist()
         return []

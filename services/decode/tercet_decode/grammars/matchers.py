@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from xgrammar import BatchGrammarMatcher, CompiledGrammar, GrammarMatcher
 
@@ -11,6 +12,7 @@ from tercet_common.errors import InternalError
 # xgrammar starts its threads anew in each call, which pays only with many rows to a thread.
 _ROWS_A_THREAD = 16
 _MOST_THREADS = min(len(os.sched_getaffinity(0)) // 2, 8) or 1
+_MOST_SPELLINGS = 32
 _BATCHES = [BatchGrammarMatcher(max_threads=max(threads, 1)) for threads in range(_MOST_THREADS + 1)]
 
 
@@ -19,6 +21,7 @@ class Matchers:
 
     def __init__(self, compiled: CompiledGrammar, rows: int, stop_tokens: Sequence[int]) -> None:
         self.rows = [GrammarMatcher(compiled, override_stop_tokens=list(stop_tokens) or None) for _ in range(rows)]
+        self._bits = torch.empty(1, -(-compiled.tokenizer_info.vocab_size // 32), dtype=torch.int32)
 
     def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
         """The new row i is the old row `parents[i]` after `tokens[i]`."""
@@ -28,6 +31,21 @@ class Matchers:
         for matcher, token in zip(self.rows, tokens, strict=True):
             if not matcher.accept_token(int(token)):
                 raise InternalError(f"token {token} was chosen, but the grammar does not allow it")
+
+    def forced_token(self, matcher: GrammarMatcher, pieces: Sequence[bytes]) -> int | None:
+        """The longest token that may follow, if all the others spell a start of it.
+
+        xgrammar's own jump-forward has no limit: on `root ::= "a" root` it runs until memory ends.
+        """
+        fill_masks([matcher], self._bits)
+        words = self._bits.numpy()[0]
+        if np.count_nonzero(words) > _MOST_SPELLINGS:
+            return None
+        places = words.nonzero()[0]
+        bits = np.unpackbits(words[places].view(np.uint8), bitorder="little").nonzero()[0]
+        spellings = {pieces[token]: token for token in (places[bits // 32] * 32 + bits % 32).tolist()}
+        longest = max(spellings, key=len, default=b"")
+        return spellings[longest] if longest and all(map(longest.startswith, spellings)) else None
 
 
 def fill_masks(matchers: Sequence[GrammarMatcher], bitmask: torch.Tensor) -> None:
