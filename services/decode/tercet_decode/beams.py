@@ -45,12 +45,10 @@ class Beams(Search):
         return [(row, delivered[place]) for row in range(self.live)] if place < len(delivered) else ()
 
     def commit(self, picks: Picks, reports: list[pb.Tokens]) -> np.ndarray | None:
-        if np.isnan(picks.scores[0]):
+        if np.isnan(picks.scores[0]) or np.isnan(picks.logprobs[0]):
             raise self._dead_end(picks)
         length, viable = self.output.length + 1, int(np.isfinite(picks.scores).sum())
-        stopped = (picks.tokens[:, None] == self.stops).any(axis=1)
-        if self._stop_strings:
-            stopped[:viable] |= np.array(self._spell(picks.parents[:viable], picks.tokens[:viable]), bool)
+        stopped = self._stopped(picks, viable)
         ending = stopped | (length == self.max_tokens)
         if len(best_ending := np.flatnonzero(ending[: min(self.rows, viable)])):
             self._finish(picks, best_ending, stopped)
@@ -75,6 +73,18 @@ class Beams(Search):
         if self.job.stream:
             self._report_agreed(reports)
         return parents
+
+    def _stopped(self, picks: Picks, viable: int) -> np.ndarray:
+        """Whether each candidate stops. Stop strings are sought only until enough candidates are known to go on."""
+        stopped = self.stops.searchsorted(picks.tokens, "right") > self.stops.searchsorted(picks.tokens)
+        if not self._stop_strings:
+            return stopped
+        recent, count = self._recent, self.rows
+        while True:
+            self._recent, count = recent, min(2 * count, viable)
+            stopped[:count] |= np.array(self._spell(picks.parents[:count], picks.tokens[:count]), bool)
+            if count == viable or count - stopped[:count].sum() >= self.rows:
+                return stopped
 
     def _trail(self, picks: Picks, entry: int) -> _Trail | None:
         parent = picks.parents[entry]

@@ -5,8 +5,8 @@ changes them for the whole batch with one operation a kind.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from enum import IntEnum
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from tercet_core.devices import upload
 from tercet_decode.search import Search
+
+_MOST_LISTED = 1 << 14
 
 
 class Edit(IntEnum):
@@ -35,32 +37,70 @@ class Edits:
 
     def __init__(self) -> None:
         self._listed: dict[Edit, list[list[np.ndarray]]] = defaultdict(list)
+        self._columns: dict[Edit, list[tuple[slice, np.ndarray, np.ndarray]]] = defaultdict(list)
 
     def add(self, edit: Edit, rows: np.ndarray, tokens: np.ndarray, amounts: np.ndarray | float = 0.0) -> None:
-        """The three broadcast together."""
-        if np.size(tokens):
+        """The three broadcast together. If `rows` is a column, it holds neighbours."""
+        if rows.ndim == 2 and tokens.ndim == 1 and rows.size * tokens.size > _MOST_LISTED:
+            # Many tokens, the same in each row, are worth an operation of their own: the device repeats them.
+            own = slice(rows[0, 0], rows[-1, 0] + 1)
+            self._columns[edit].append((own, tokens, np.broadcast_to(amounts, tokens.shape)))
+        elif tokens.size:
             self._listed[edit].append([array.ravel() for array in np.broadcast_arrays(rows, tokens, amounts)])
 
     def apply(self, scores: Tensor) -> None:
-        flat = scores.view(-1)
-        for edit, listed in sorted(self._listed.items()):
-            rows, tokens, values = (np.concatenate(column) for column in zip(*listed, strict=True))
-            places = upload(rows * scores.shape[1] + tokens, scores.device)
-            if edit in (Edit.BAN, Edit.SUPPRESS):
-                flat.index_fill_(0, places, -torch.inf)
-            elif edit in (Edit.FORCE, Edit.ALLOW, Edit.REPEAT):
-                kept = flat[places]
-                scores.index_fill_(0, upload(np.unique(rows), scores.device), -torch.inf)
-                flat[places] = kept.zero_() if edit == Edit.FORCE else kept
-            else:
-                amounts = upload(values.astype(np.float32), scores.device)
-                if edit == Edit.SCALE:
-                    old = flat[places]
-                    flat[places] = torch.where(old < 0, old * amounts, old / amounts)
-                elif edit == Edit.SUBTRACT_ONCE:
-                    flat[places] -= amounts
-                else:
-                    flat.index_add_(0, places, amounts, alpha=1 if edit == Edit.BIAS else -1)
+        for edit in sorted(self._listed.keys() | self._columns.keys()):
+            if listed := self._listed.get(edit):
+                rows, tokens, amounts = (np.concatenate(column) for column in zip(*listed, strict=True))
+                _change(edit, scores, scores.view(1, -1), rows, rows * scores.shape[1] + tokens, amounts)
+            for own, tokens, amounts in self._columns.get(edit, ()):
+                _change(edit, scores, scores[own], np.arange(own.start, own.stop), tokens, amounts)
+
+
+def _change(edit: Edit, scores: Tensor, view: Tensor, rows: np.ndarray, columns: np.ndarray, by: np.ndarray) -> None:
+    """Change some columns of a view of the scores. They lie in `rows` of the scores themselves."""
+    places = upload(columns.astype(np.int64, copy=False), scores.device).expand(len(view), -1)
+    if edit in (Edit.BAN, Edit.SUPPRESS):
+        view.scatter_(1, places, -torch.inf)
+    elif edit in (Edit.FORCE, Edit.ALLOW, Edit.REPEAT):
+        kept = view.gather(1, places)
+        scores.index_fill_(0, upload(np.unique(rows), scores.device), -torch.inf)
+        view.scatter_(1, places, kept.zero_() if edit == Edit.FORCE else kept)
+    else:
+        amounts = upload((-by if edit == Edit.SUBTRACT else by).astype(np.float32), scores.device).expand_as(places)
+        if edit == Edit.SCALE:
+            old = view.gather(1, places)
+            view.scatter_(1, places, torch.where(old < 0, old * amounts, old / amounts))
+        elif edit == Edit.SUBTRACT_ONCE:
+            view.scatter_(1, places, view.gather(1, places) - amounts)
+        else:
+            view.scatter_add_(1, places, amounts)
+
+
+class _Sequences:
+    """Token sequences that no row may complete. A step's work does not grow with their number."""
+
+    def __init__(self, sequences: Iterable[np.ndarray]) -> None:
+        self._ends: dict[bytes, set[int]] = defaultdict(set)  # by the tokens before the last
+        for sequence in sequences:
+            self._ends[sequence[:-1].tobytes()].add(int(sequence[-1]))
+        self._always = np.array(list(self._ends.pop(b"", ())), np.int64)
+        self._sizes = sorted(set(map(len, self._ends)))
+
+    def list_edits(self, edits: Edits, search: Search, rows: np.ndarray) -> None:
+        edits.add(Edit.BAN, rows, self._always)
+        if not self._sizes:
+            return
+        histories = search.histories(self._sizes[-1] // search.prompt.itemsize).astype(search.prompt.dtype)
+        banned = [
+            (row, token)
+            for row, recent in enumerate(map(np.ndarray.tobytes, histories), rows[0, 0])
+            for size in self._sizes
+            if size <= len(recent)
+            for token in self._ends.get(recent[-size:], ())
+        ]
+        if banned:
+            edits.add(Edit.BAN, *np.array(banned).T)
 
 
 class Penalties:
@@ -76,7 +116,10 @@ class Penalties:
             np.array(list(ids), np.int64) for ids in (search.stop_tokens, asked.suppress_tokens, asked.allowed_tokens)
         )
         bad = [list(one.ids) for one in asked.bad_sequences if len(one.ids) > 1 or set(one.ids) - search.stop_tokens]
-        self._bad = [np.array(list(alike)) for _, alike in groupby(sorted(bad, key=len), key=len)]
+        banned = [np.array(ids, search.prompt.dtype) for ids in bad]
+        if 0 < asked.no_repeat_ngram_size <= len(search.prompt):  # so that no step searches the prompt
+            banned += list(np.lib.stride_tricks.sliding_window_view(search.prompt, asked.no_repeat_ngram_size))
+        self._banned = _Sequences(banned)
         self.idle = not search.job.forced and not any(
             (
                 self._repetition != 1,
@@ -101,19 +144,16 @@ class Penalties:
         edits.add(Edit.BIAS, rows, *self._bias)
         if self._in_prompt is not None:
             edits.add(Edit.SCALE, rows, self._in_prompt, self._repetition)
-            edits.add(Edit.SCALE, rows, output, self._repetition)
+            others = self._in_prompt.take(self._in_prompt.searchsorted(output), mode="clip") != output
+            edits.add(Edit.SCALE, first_row + others.nonzero()[0], output[others], self._repetition)
         if asked.presence:
             edits.add(Edit.SUBTRACT_ONCE, rows, output, asked.presence)
         if asked.frequency:
             edits.add(Edit.SUBTRACT, rows, output, asked.frequency)
-        if asked.no_repeat_ngram_size:
-            repeating, tokens = _ngram_ends(search.histories(), asked.no_repeat_ngram_size)
+        if size := asked.no_repeat_ngram_size:
+            repeating, tokens = _ngram_ends(search.histories(length + size - 1), size)
             edits.add(Edit.BAN, first_row + repeating, tokens)
-        for sequences in self._bad:
-            recent = search.histories(sequences.shape[1] - 1)
-            if recent.shape[1] == sequences.shape[1] - 1:
-                matching, which = (recent[:, None] == sequences[:, :-1]).all(axis=2).nonzero()
-                edits.add(Edit.BAN, first_row + matching, sequences[which, -1])
+        self._banned.list_edits(edits, search, rows)
         if length < search.min_tokens:
             edits.add(Edit.BAN, rows, self._stops)
         if length == search.max_tokens - 1 and asked.HasField("forced_last_token"):

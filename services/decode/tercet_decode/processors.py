@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from tercet_common.errors import StartError
+from tercet_core.devices import upload
 
 BoundProcessor = Callable[[torch.Tensor, np.ndarray], None]
-"""Takes float32 scores [rows, width], to change in place, and int64 histories [rows, length], prompt included."""
+"""Takes float32 scores [rows, width], to change in place, and int64 histories [rows, length], prompt included.
+It may change those too."""
 
 _FORMS = (
     "(req_id, logits, token_ids, stream_ptr[, client_id]) as in TensorRT-LLM, or (input_ids, scores) as in transformers"
@@ -33,7 +35,7 @@ class Processor:
         number = next(_request_numbers)
 
         def call_transformers(scores: torch.Tensor, histories: np.ndarray) -> None:
-            _keep(function(torch.tensor(histories, device=scores.device), scores), scores)
+            _keep(function(upload(histories, scores.device), scores), scores)
 
         def call_tensorrt(scores: torch.Tensor, histories: np.ndarray) -> None:
             logits = scores.unsqueeze(1)

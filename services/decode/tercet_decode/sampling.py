@@ -12,13 +12,15 @@ from tercet_decode.search import Picks, Search
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 
+_LEAST_TOP_P = 1e-9  # leaves the likeliest token alone, as any less would, and is not 0 in float32
+
 
 class Sampling(Search):
     def __init__(self, attempt: int, job: pb.Job, pieces: Sequence[bytes], grammar: Any) -> None:
         super().__init__(attempt, job, job.n, pieces, grammar)
         self.choices = list(range(job.n))
         """The choice in each row."""
-        self.knobs = (job.sampling.temperature, job.sampling.top_p, -math.inf)
+        self.knobs = (job.sampling.temperature, max(job.sampling.top_p, _LEAST_TOP_P), -math.inf)
         self.has_floor = job.sampling.temperature > 0 and (job.sampling.top_k > 0 or job.sampling.min_p > 0)
         self.seeds: list[tuple[int, int]] = [
             struct.unpack("<ii", hashlib.blake2b(f"{job.sampling.seed} {choice}".encode(), digest_size=8).digest())
@@ -47,7 +49,7 @@ class Sampling(Search):
         return None
 
     def _commit_token(self, picks: Picks, reports: list[pb.Tokens]) -> np.ndarray | None:
-        if not math.isfinite(sum(picks.scores)):
+        if not math.isfinite(sum(picks.scores)) or math.isnan(sum(picks.logprobs)):
             raise self._dead_end(picks)
         tokens, length, kept = picks.tokens, self.output.length + 1, []
         spelled_stop = self._spell(range(self.rows), tokens)

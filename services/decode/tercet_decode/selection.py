@@ -24,6 +24,7 @@ from tercet_decode.search import Picks, Search
 
 Raw = Callable[[Tensor, Tensor], Tensor]
 """The model's own log-probabilities, by row and token."""
+_MOST_SORTED = 1024  # a larger top-k is found apart, or every other row would be sorted as far
 
 
 def _cohort(group: Group) -> tuple[int, int]:
@@ -44,7 +45,8 @@ class Selector:
         scores, _ = score(self._runner.model.logits(self._runner.final_rows[source]), source, 1, self._vocabulary)
         mask(scores, source, source.new_full((2, self._mask_words()), -1, dtype=torch.int32))
         draw(scores, scores.new_ones(2, 3), source.new_zeros(2, 3, dtype=torch.int32))
-        best(scores[None], scores.new_zeros(1, 2), 4)[0].argsort(stable=True)
+        tokens = best(scores[None], scores.new_zeros(1, 2), 4)[2]
+        torch.searchsorted(source[None], tokens).argsort(stable=True)
 
     def launch(self, groups: list[Group], hidden: Tensor | None) -> Callable[[], list[Picks]]:
         """Sorts `groups` into the order of their rows. Call the result, for their picks, once the device is done."""
@@ -167,11 +169,16 @@ class Selector:
         asked = [search.job.sampling if search.has_floor else None for search in searches for _ in range(search.scored)]
         given = [(row, one.top_k, one.min_p, one.top_p) for row, one in enumerate(asked) if one]
         places, top_k, min_p, top_p = np.array(given).T
-        top_k[top_k >= self._vocabulary] = 0
+        top_k[top_k > min(_MOST_SORTED, self._vocabulary - 1)] = 0
         rows, kth = upload(np.array([places, top_k], np.int64), self._device)
         scores, temperature = scores[rows], knobs[rows, :1]
         top = best(scores[:, None], torch.zeros_like(temperature), max(int(top_k.max()), 1))[0]
         by_k = top.gather(1, (kth[:, None] - 1).clamp(min=0)).masked_fill(kth[:, None] == 0, -math.inf)
+        start = 0
+        for search in (search for search in searches if search.has_floor):
+            own, start = slice(start, start + search.scored), start + search.scored
+            if _MOST_SORTED < search.job.sampling.top_k < self._vocabulary:
+                by_k[own] = scores[own].kthvalue(scores.shape[1] + 1 - search.job.sampling.top_k, keepdim=True).values
         by_p = top[:, :1] + temperature * upload(min_p.astype(np.float32), self._device)[:, None].log()
         least = torch.maximum(by_k, by_p)
         knobs[rows, 2:] = least.nextafter(torch.full_like(least, -math.inf))
@@ -190,7 +197,8 @@ class Selector:
         survivors = candidates[:, :, :width]
         if len(searches[0].stops):
             stops = upload(np.stack([search.stops for search in searches]), self._device)
-            kept = (tokens[:, :, None] == stops[:, None]).sum(2).argsort(stable=True)[:, :width]
+            stopped = torch.searchsorted(stops, tokens, right=True) - torch.searchsorted(stops, tokens)
+            kept = stopped.argsort(stable=True)[:, :width]
             survivors = candidates.gather(2, kept.expand(2, -1, -1))
         self._runner.chosen[:, rows] = survivors.flatten(1)
         firsts = torch.arange(rows.start, rows.stop, width, device=self._device)[:, None]
