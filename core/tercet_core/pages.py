@@ -103,6 +103,12 @@ class Pages:
                 self._by_key[key] = page
                 self._keys[page] = key
 
+    def withdraw(self, pages: Iterable[int]) -> None:
+        """Take held pages out of the cache."""
+        for page in pages:
+            if page in self._keys:
+                del self._by_key[self._keys.pop(page)]
+
     def _vacate(self) -> int:
         if self._free:
             return heapq.heappop(self._free)

@@ -34,6 +34,8 @@ class _Wanted:
     receiver: str
     layout: pb.ImageLayout
     picture: Picture
+    alone: bool = False  # it was in a run that failed
+    ended: bool = False
 
 
 class Encoder(Role):
@@ -100,17 +102,32 @@ class Encoder(Role):
         if not self._running:
             return False
         spent = 0.0
-        for operations in self._tower:
-            spent += operations
-            if spent >= budget.operations:
-                self._site.after_device(lambda: None)  # so that the host does not run ahead without bound
-                return True
+        try:
+            for operations in self._tower:
+                spent += operations
+                if spent >= budget.operations:
+                    self._site.after_device(lambda: None)  # so that the host does not run ahead without bound
+                    return True
+        except Exception as error:  # such as too little memory for one large image
+            self._abandon(error)
         for wanted, pages in self._running:
             offer = pb.Offer(pages=pages, index=wanted.index)
             self._site.offer(wanted.attempt, wanted.receiver, "embeddings", offer)
             self._site.free(self._site.embeddings, pages)
         self._running = []
         return True
+
+    def _abandon(self, error: Exception) -> None:
+        """Fail a lone image's request. Several images are tried again one by one, to find the one at fault."""
+        running, self._running = self._running, []
+        for wanted, pages in running:
+            self._site.embeddings.withdraw(pages)
+            self._site.free(self._site.embeddings, pages)
+            wanted.alone = True
+        if len(running) == 1:
+            self._site.fail(running[0][0].attempt, error)
+        else:
+            self._queue[:0] = [wanted for wanted, _ in running if not wanted.ended]
 
     def _begin(self, room: int) -> None:
         """A run always finishes, even if its attempts end, so its pages can enter the cache at once. That way an
@@ -130,12 +147,16 @@ class Encoder(Role):
                 # What is cached may be under a lease, so it is not written again: that goes to the padding page.
                 slots.append(slots_of([0] * cached + pages[cached:])[: layout.embeddings])
                 room -= layout.embeddings
+            if wanted.alone:
+                break
         self._tower = self._encode(pictures, np.concatenate(slots)) if pictures else iter(())
 
     def end(self, attempt: int) -> None:
         for future in self._prepared.pop(attempt, ()):
             future.cancel()
         self._queue = [wanted for wanted in self._queue if wanted.attempt != attempt]
+        for wanted, _ in self._running:
+            wanted.ended |= wanted.attempt == attempt
 
     def close(self) -> None:
         if self._preparers:
