@@ -28,8 +28,9 @@ READY, STOP = True, False
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 _PR_SET_CHILD_SUBREAPER = 36
 _TICK_SECONDS = 1
-# Huge pages, and freed blocks kept for reuse: otherwise each layer on a CPU faults its activations in anew.
-_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}"
+# One heap of huge pages that keeps freed blocks: otherwise each layer on a CPU faults its activations in anew.
+_MALLOC = {"arena_max": 1, "hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20}
+_TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
 
 
 def ray_environment(home: Path) -> dict[str, str]:
@@ -43,7 +44,8 @@ def ray_environment(home: Path) -> dict[str, str]:
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # pools are sized to fill memory; that is no reason to kill a worker
         "RAY_DEDUP_LOGS": "0",
-        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _MALLOC),
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _TUNABLES),
+        "RAY_worker_niceness": "0",  # by default, any other process on the host would come before a step
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
