@@ -23,17 +23,19 @@ def test_long_chunks_beside_beams_equal_dense_causal_attention():
     heads, batch, nothing = Heads(6, 2, 16), Batch(), np.zeros(0, np.int32)
     pool = torch.randn(128, heads.kv, 1, PAGE, 2, heads.size)[:, :, 0]
     batch.add_group(np.arange(9), np.arange(9, 15).reshape(3, 2), 0, [0] * 3, forks=False)
+    reaches = []
     chunks = [(600, 1001), (256, 512)]
     slots = [np.random.default_rng(keys).permutation(128 * PAGE)[:keys] for _, keys in chunks]
     for (count, keys), own in zip(chunks, slots, strict=True):
-        reach = np.arange(keys - count, keys)
+        reaches.append(reach := np.arange(keys - count, keys))
+        reach[70:250] = reach[249]  # an image that attends both ways, across the edge of a tile
         batch.add_chunk(Chunk(reach, reach[None], reach, own, nothing, nothing, 1))
     queries = torch.randn(batch.size, heads.queries, heads.size)
     attention = TorchAttention(*batch.layouts(cross=False), torch.zeros(batch.size, dtype=torch.int32), heads, pool)
     sizes = [3, *(count for count, _ in chunks)]
     results = attention(queries, pool, Reach(0.25)).split(sizes)
-    for got, q, own in zip(results[1:], queries.split(sizes)[1:], slots, strict=True):
+    for got, q, own, reach in zip(results[1:], queries.split(sizes)[1:], slots, reaches, strict=True):
         k, v = pool[own // PAGE, :, own % PAGE].repeat_interleave(3, dim=1).unbind(2)
-        hidden = torch.ones(len(q), len(own), dtype=torch.bool).triu(len(own) - len(q) + 1)
+        hidden = torch.from_numpy(np.arange(len(own)) > reach[:, None])
         weights = (torch.einsum("qhd,khd->hqk", q, k) * 0.25).masked_fill(hidden, -torch.inf).softmax(2)
         torch.testing.assert_close(got, torch.einsum("hqk,khd->qhd", weights, v).flatten(1))

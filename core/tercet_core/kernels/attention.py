@@ -15,7 +15,8 @@ from tercet_core.batch import Layout, Span, Token, cut_queries
 from tercet_core.kernels import cpu
 from tercet_core.kernels.rotary import cell_numbers, cells_of
 
-_QUERIES = 256
+_QUERIES = 128
+_KEYS_AT_ONCE = 4096  # what is gathered then stays in the cache, however many rows share a cached prompt
 _HIDDEN = -1e30  # finite, so that a part with nothing to see weighs nothing rather than NaN
 
 
@@ -49,44 +50,72 @@ class _Bucket:
     results: Tensor  # the same, in the order in which the kernel lays out its output
     visible: np.ndarray  # [spans, queries, keys]
     distance: np.ndarray
-    chunks: list[slice]  # if all the spans are whole tiles of prompt chunks, their tokens
     masks: dict[tuple[int | None, int], Tensor | None] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _LongChunk:
+    tokens: slice
+    cells: Tensor  # [2 * KV heads * keys], counting keys and values apart
+    tiles: list[cpu.Tile]
 
 
 class TorchAttention:
     def __init__(self, layout: Layout, parents: Tensor, heads: Heads, cache: Tensor) -> None:
-        self._heads = heads
-        spans = cut_queries(layout.spans, layout.tokens, _QUERIES)
+        self._layout, self._heads, self._strides = layout, heads, cache.stride()
+        self._spans = spans = layout.spans.copy()
         spans[:, Span.TABLE] += spans[:, Span.FORK] * parents.numpy()[spans[:, Span.QUERY]]
         self._merges = bool(spans[:, Span.PART].any())
         self._rows = len(layout.tokens) * heads.queries
         self._out = cache.new_zeros((1 + self._merges) * self._rows, heads.size)
         self._lse = torch.zeros(len(self._out))
         self._lse[self._rows :] = _HIDDEN
+        self._plans: dict[bool, tuple[list[_LongChunk], list[_Bucket]]] = {}
+
+    def _plan(self, by_products: bool) -> tuple[list[_LongChunk], list[_Bucket]]:
+        spans, index = self._spans, self._layout.tokens[self._spans[:, Span.QUERY], Token.INDEX]
+        long = by_products & (spans[:, Span.QUERIES] >= cpu.LONG) & (index < spans[:, Span.KEYS])
+        chunks = [self._long_chunk(span) for span in spans[long]]
+        spans, buckets = cut_queries(spans[~long], self._layout.tokens, _QUERIES), []
         # Padding costs at most half as much again; a span of many queries is worth a call of its own.
         lengths = np.log(np.maximum(spans[:, Span.KEYS], 64)) // np.log(1.5)
         kinds = spans[:, Span.QUERIES] + 1024 * np.where(spans[:, Span.QUERIES] > 32, spans[:, Span.KEYS], lengths)
-        self._buckets = [self._bucket(spans[kinds == kind], layout, cache) for kind in np.unique(kinds)]
+        for kind in np.unique(kinds):
+            alike = spans[kinds == kind]
+            step = max(_KEYS_AT_ONCE // int(alike[:, Span.KEYS].max()), 1)
+            buckets += [self._bucket(alike[start : start + step]) for start in range(0, len(alike), step)]
+        return chunks, buckets
 
-    def _bucket(self, spans: np.ndarray, layout: Layout, cache: Tensor) -> _Bucket:
-        heads, group = self._heads, self._heads.queries // self._heads.kv
+    def _long_chunk(self, span: np.ndarray) -> _LongChunk:
+        query, count, table, keys = span[:4].tolist()
+        group, tiles = self._heads.queries // self._heads.kv, []
+        for start in range(0, count, _QUERIES):
+            reach = torch.from_numpy(
+                self._layout.tokens[query + start : query + min(start + _QUERIES, count), Token.REACH]
+            )
+            seen = (int(reach[-1]) // _QUERIES + 1) * _QUERIES  # rounded up, since oneDNN compiles for each shape
+            mask = torch.where(torch.arange(int(reach[0]), seen) > reach.repeat_interleave(group)[:, None], _HIDDEN, 0)
+            tiles.append(cpu.Tile(slice(start * group, (start + _QUERIES) * group), seen, mask))
+        slots = self._layout.table[table + np.minimum(np.arange(seen), keys - 1)]
+        cells = 2 * cell_numbers(slots, self._heads.kv, self._strides).T.ravel()
+        return _LongChunk(slice(query, query + count), torch.from_numpy(np.r_[cells, cells + 1]), tiles)
+
+    def _bucket(self, spans: np.ndarray) -> _Bucket:
+        layout, heads, group = self._layout, self._heads, self._heads.queries // self._heads.kv
         query, count, table, keys, first, fork, part = spans.T[:7, :, None].astype(np.int64)
-        query = query + np.arange(count[0, 0])
+        query, key = query + np.arange(count[0, 0]), np.arange(keys.max())
         tokens = layout.tokens[query]
-        causal = query.shape[1] == _QUERIES and bool((tokens[:, 0, Token.REACH] < tokens[:, -1, Token.REACH]).all())
-        key = np.arange(keys.max() + (-keys.max() % cpu.KEYS_ROUNDED if causal else 0))
         index = (first + key).astype(np.int32)
         slots = layout.table[table + np.minimum(key, keys - 1)]
-        slots = np.where((fork > 0) & (key >= keys - 1), tokens[:, :1, Token.SLOT], slots).astype(np.int64)
+        slots = np.where((fork > 0) & (key >= keys - 1), tokens[:, :1, Token.SLOT], slots)
         head = np.arange(heads.queries).reshape(heads.kv, 1, group)
         results = (part * self._rows + query * heads.queries)[:, None, :, None] + head
         return _Bucket(
-            cells=torch.from_numpy(cell_numbers(slots, cache.shape[1], cache.stride()).transpose(0, 2, 1).ravel()),
+            cells=torch.from_numpy(cell_numbers(slots, heads.kv, self._strides).transpose(0, 2, 1).ravel()),
             queries=torch.from_numpy((query[:, None, :, None] * heads.queries + head).ravel()),
             results=torch.from_numpy(results.transpose(0, 2, 3, 1).ravel()),
             visible=(key < keys)[:, None] & (index[:, None] <= tokens[..., Token.REACH, None]),
             distance=tokens[..., Token.INDEX, None] - index[:, None],
-            chunks=[slice(start, start + _QUERIES) for start in query[:, 0].tolist() if causal],
         )
 
     def _mask(self, bucket: _Bucket, reach: Reach) -> Tensor | None:
@@ -105,22 +134,22 @@ class TorchAttention:
     def __call__(self, rotated: Tensor, cache: Tensor, reach: Reach) -> Tensor:
         heads, size = self._heads, self._heads.size
         cells, kind = cells_of(cache), (reach.window, id(reach.bias))
-        tokens, rotated = len(rotated), rotated[:, : heads.queries].reshape(-1, size)
-        for bucket in self._buckets:
+        by_products = not reach.window and reach.bias is None and cpu.suits_products(cache)
+        if by_products not in self._plans:
+            self._plans[by_products] = self._plan(by_products)
+        chunks, buckets = self._plans[by_products]
+        for chunk in chunks:
+            keys, values = cells.view(-1, size).index_select(0, chunk.cells).view(2, heads.kv, -1, size)
+            queries = rotated[chunk.tokens, : heads.queries].unflatten(1, (heads.kv, -1)).transpose(0, 1)
+            out = cpu.attend(queries.flatten(1, 2), keys, values, reach.scale, chunk.tiles).view(queries.shape)
+            self._out.view(-1, heads.kv, *queries.shape[2:])[chunk.tokens] = out.transpose(0, 1)
+        flat = rotated[:, : heads.queries].reshape(-1, size) if buckets else rotated
+        for bucket in buckets:
             if kind not in bucket.masks:
                 bucket.masks[kind] = self._mask(bucket, reach)
             spans, mask = len(bucket.visible), bucket.masks[kind]
             keys, values = cells.index_select(0, bucket.cells).view(spans, heads.kv, -1, 2, size).unbind(3)
-            if bucket.chunks and not reach.window and reach.bias is None and cpu.suits_products(keys, keys.shape[2]):
-                assert mask is not None
-                for span, own in enumerate(bucket.chunks):
-                    queries, out = (
-                        x.view(-1, heads.kv, heads.queries // heads.kv, size)[own] for x in (rotated, self._out)
-                    )
-                    last = mask[span, 0, :, -_QUERIES - cpu.KEYS_ROUNDED :]  # every query sees the keys before these
-                    cpu.attend(queries, keys[span], values[span], reach.scale, out, last)
-                continue
-            queries = rotated.index_select(0, bucket.queries).view(spans, heads.kv, -1, size)
+            queries = flat.index_select(0, bucket.queries).view(spans, heads.kv, -1, size)
             # The public function has this kernel behind it, but drops the log-sum-exp.
             out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
                 queries, keys, values, attn_mask=mask, scale=reach.scale
@@ -132,4 +161,4 @@ class TorchAttention:
         if self._merges:
             share = (self._lse[self._rows :] - self._lse[: self._rows]).sigmoid_()
             out = torch.lerp(out[: self._rows], out[self._rows :], share[:, None].to(out.dtype))
-        return out.view(-1, heads.queries * size)[:tokens]
+        return out.view(-1, heads.queries * size)[: len(rotated)]

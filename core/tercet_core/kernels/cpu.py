@@ -1,11 +1,12 @@
 """Matrix products on a CPU, through the fastest of the libraries that torch carries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-KEYS_ROUNDED = 128  # oneDNN compiles a kernel for each shape
+LONG = 256
 
 
 def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
@@ -27,27 +28,28 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-def suits_products(x: Tensor, keys: int) -> bool:
-    """Whether `attend` beats torch's fused attention, given many queries."""
-    return keys >= 512 and keys % KEYS_ROUNDED == 0 and x.is_cpu and x.dtype == torch.float32
+def suits_products(x: Tensor) -> bool:
+    """Whether `attend` can take it. With LONG queries and keys or more, it beats torch's fused attention."""
+    return x.is_cpu and x.dtype == torch.float32
 
 
-def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, out: Tensor, last_keys_mask: Tensor | None = None
-) -> None:
-    """Attention as two oneDNN products a head, in pieces that stay in the cache.
+class Tile(NamedTuple):
+    """Queries that attend together, few enough that their weights stay in the cache."""
 
-    `queries` and `out` are [tokens, KV heads, group, size], `keys` and `values` [KV heads, keys, size], and the mask
-    [tokens * group, some keys].
-    """
-    tokens, heads, group, size = queries.shape
-    step = max((1 << 20) // (keys.shape[1] * group), 128)
-    for head in range(heads):
-        scaled, turned = keys[head] * scale, values[head].T.contiguous()
-        for start in range(0, tokens, step):
-            weights = _product(queries[start : start + step, head].reshape(-1, size).contiguous(), scaled)
-            if last_keys_mask is not None:
-                weights[:, -last_keys_mask.shape[1] :] += last_keys_mask[start * group : (start + step) * group]
-            out[start : start + step, head] = _product(torch.softmax(weights, 1, out=weights), turned).view(
-                -1, group, size
-            )
+    rows: slice
+    keys: int  # the first this many
+    mask: Tensor | None = None  # added to the last of them
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, tiles: Sequence[Tile] = ()) -> Tensor:
+    """Attention over [heads, count, size] as two oneDNN products a tile. By default every query sees every key."""
+    step = max((1 << 20) // keys.shape[1], 128)
+    tiles = tiles or [Tile(slice(start, start + step), keys.shape[1]) for start in range(0, queries.shape[1], step)]
+    results = []
+    for q, k, v in zip((queries * scale).contiguous(), keys.contiguous(), values.contiguous(), strict=True):
+        for rows, count, mask in tiles:
+            weights = _product(q[rows], k[:count])
+            if mask is not None:
+                weights[:, count - mask.shape[1] :].add_(mask)
+            results.append(_product(torch.softmax(weights, 1, out=weights), v[:count].T))
+    return torch.cat(results).view(queries.shape)

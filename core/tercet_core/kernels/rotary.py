@@ -71,14 +71,16 @@ def rotate_torch(qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm |
     if turn:
         width = turn.cos.shape[1]
         part = out[..., :width]
-        turned = (part * turn.cos[:, None]).addcmul_(part.roll(width // 2, 2), turn.sin[:, None]).to(qkv.dtype)
+        turned = (
+            part.roll(width // 2, 2).float().mul_(turn.sin[:, None]).addcmul_(part, turn.cos[:, None]).to(qkv.dtype)
+        )
         out = turned if width == out.shape[2] else torch.cat([turned, out[..., width:]], dim=2)
     if store:
         pair = torch.stack([out[:, -kv_heads:], qkv[:, -kv_heads:]], dim=2)
         cells_of(store.cache).index_copy_(
             0, _written(store.slots, kv_heads, store.cache.stride()), pair.view(-1, 2 * qkv.shape[2])
         )
-    return out.contiguous()
+    return out
 
 
 def cells_of(cache: Tensor) -> Tensor:

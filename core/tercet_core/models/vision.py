@@ -141,11 +141,8 @@ class VisionBlock:
             end = start + length * len(list(alike))
             q, k, v = (part[start:end].unflatten(0, (-1, length)).transpose(1, 2) for part in heads)
             mask = None if visible is None else visible[start:end].view(-1, 1, 1, length)
-            if mask is None and cpu.suits_products(q, length):
-                out = q.new_empty(len(q), length, *q.shape[1::2]).transpose(1, 2)
-                for queries, keys, values, own in zip(q, k, v, out, strict=True):
-                    queries, own = (part.transpose(0, 1)[:, :, None] for part in (queries, own))
-                    cpu.attend(queries, keys, values, q.shape[3] ** -0.5, own)
+            if mask is None and length >= cpu.LONG and cpu.suits_products(q):
+                out = cpu.attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), q.shape[3] ** -0.5).view(q.shape)
             else:
                 out = F.scaled_dot_product_attention(q, k, v, mask)
             attended.append(out.transpose(1, 2).reshape(end - start, -1))
