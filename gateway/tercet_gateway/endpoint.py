@@ -13,13 +13,17 @@ from starlette.types import Receive, Scope, Send
 from tercet_common.errors import UnauthenticatedError
 from tercet_common.settings import Settings
 from tercet_gateway.exchange import Events, Exchange
-from tercet_gateway.failures import ForbiddenError, TooLargeError, failure_of
+from tercet_gateway.failures import ForbiddenError, TooLargeError, TooSlowError, failure_of
 from tercet_gateway.images import Images
 from tercet_gateway.parsing import Json, load_object
 from tercet_gateway.routers import Routers
 
 Handler = Callable[[Json, Exchange], Awaitable[Json | str | Events]]
 """Takes a POST's body or a GET's path parameters. Text is Prometheus' format."""
+
+# A body has this long to arrive, and a second more for each so many bytes that have come.
+BODY_SECONDS = 30
+BODY_BYTES_A_SECOND = 16_000
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 _JSON = (b"content-type", b"application/json")
@@ -89,8 +93,13 @@ class Endpoint:
 
     async def _read(self, receive: Receive, announced: int) -> bytes:
         chunks, size, limit = [], 0, self.settings.max_request_bytes
+        deadline = asyncio.get_running_loop().time() + BODY_SECONDS
         while max(size, announced) <= limit:
-            message = await receive()
+            try:
+                async with asyncio.timeout_at(deadline + size / BODY_BYTES_A_SECOND):
+                    message = await receive()
+            except TimeoutError:
+                raise TooSlowError(f"The request's body came too slowly; {size:,} bytes of it arrived.") from None
             if message["type"] == "http.disconnect":
                 raise ConnectionAbortedError
             chunks.append(message["body"])

@@ -13,6 +13,10 @@ class TooLargeError(errors.InvalidRequestError):
     """The body is past the size limit."""
 
 
+class TooSlowError(errors.InvalidRequestError):
+    """The body is taking too long to arrive."""
+
+
 class ForbiddenError(errors.TercetError):
     """A web page that the operator has not named is calling."""
 
@@ -32,6 +36,7 @@ _KINDS: dict[type, _Kind] = {
     ),
     ForbiddenError: _Kind(403, "invalid_request_error", "origin_not_allowed"),
     errors.NotFoundError: _Kind(404, "invalid_request_error", "model_not_found"),
+    TooSlowError: _Kind(408, "invalid_request_error", "request_timeout", (b"connection", b"close")),
     TooLargeError: _Kind(413, "invalid_request_error", "request_too_large"),
     errors.OverloadedError: _Kind(429, "rate_limit_error", "rate_limit_exceeded", _RETRY),
     errors.UnavailableError: _Kind(503, "server_error", "unavailable", _RETRY),

@@ -14,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tercet_common.settings import Settings
 from tercet_gateway import about
@@ -50,7 +51,7 @@ async def serve(settings: Settings, listener: socket.socket, routers: Sequence[s
     async with aclosing(Routers(routers, Access.of(settings))) as links, aclosing(Images(settings)) as images:
         config = uvicorn.Config(
             _application(settings, links, images),
-            http="httptools",
+            http=_Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -64,6 +65,29 @@ async def serve(settings: Settings, listener: socket.socket, routers: Sequence[s
             ssl_keyfile=settings.tls_key,
         )
         await _Server(config, stop).serve([listener])
+
+
+class _Connection(HttpToolsProtocol):
+    """Closes when it has gone without a request for too long. To uvicorn, any stray byte keeps it alive."""
+
+    _idle: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._idle = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._idle.cancel()
+        self._idle = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._idle.cancel()
+        super().connection_lost(exc)
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
 
 
 class _Server(uvicorn.Server):

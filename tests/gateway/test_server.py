@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import ssl
 import subprocess
 import urllib.request
@@ -14,6 +15,7 @@ from grpc_health.v1 import health_pb2
 
 import tercet
 from tercet_common.settings import Settings
+from tercet_gateway import endpoint, server
 from tercet_proto import inference_pb2 as api
 from tests.gateway.mock import HANG, HELLO, Abort, Router, piece, start_gateway
 
@@ -103,6 +105,24 @@ def test_a_large_body_is_refused_before_it_is_read(router):
         chunked = gateway.send("/v1/completions", iter([b" " * 600] * 2))
         assert announced.status == chunked.status == 413 and "1,024 bytes" in chunked.error["message"]
         assert gateway.send("/v1/completions", b'{"prompt": "a"}'.ljust(1024)).status == 200
+
+
+def test_a_body_that_stalls_is_refused(gateway, monkeypatch):
+    monkeypatch.setattr(endpoint, "BODY_SECONDS", 0.1)
+    reply = gateway.send("/v1/completions", b'{"prompt"', {"Content-Length": "100"})
+    assert (reply.status, reply.headers["connection"]) == (408, "close") and "9 bytes" in reply.error["message"]
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/completions HTTP/1.1\r\n"])
+def test_a_connection_without_a_request_is_closed_but_not_one_that_awaits_an_answer(router, monkeypatch, sent):
+    monkeypatch.setattr(server, "KEEP_ALIVE_SECONDS", 0.5)
+    router.script = [HANG]
+    with start_gateway(router) as gateway:
+        address = gateway.connection()
+        with socket.create_connection((address.host, address.port), timeout=30) as idle:
+            idle.sendall(sent)
+            assert gateway.chat(timeout=1).status == 504
+            assert idle.recv(1) == b""
 
 
 def test_only_the_origins_that_the_operator_names_may_call_from_a_page(gateway, router):
