@@ -16,6 +16,7 @@ from typing_extensions import TypeVar
 
 from tercet.calls import Messages, Picture, TalkOptions, TextOptions, chat_request, text_request
 from tercet.replies import Reply
+from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
 from tercet_gateway.parsing import Json
 from tercet_gateway.rpc import Access, error_of
@@ -44,6 +45,8 @@ class _Connection:
     ) -> None:
         """`api_key` defaults to $TERCET_API_KEY. `tls` is True to trust the usual authorities, or a PEM file to trust;
         `tls_name` is the name in the server's certificate, if that is not the address's host."""
+        if address.startswith(("http://", "https://")):
+            raise InvalidRequestError(f"{address} is an HTTP address; give the gRPC one, such as {DEFAULT_ADDRESS}.")
         access = Access(api_key or os.environ.get("TERCET_API_KEY"), tls, tls_name)
         self.address = address
         self._metadata = access.metadata

@@ -50,7 +50,7 @@ class Access:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.api_key}"),) if self.api_key else ()
+        return (("authorization", f"Bearer {self.api_key.strip()}"),) if self.api_key else ()
 
     def channel(self, address: str) -> grpc.Channel:
         if self.tls:

@@ -23,6 +23,7 @@ from tercet.client import progress_bar
 from tercet.commands.flags import printable
 from tercet_common.errors import InvalidRequestError, TercetError, UnauthenticatedError, UnavailableError
 from tercet_gateway.parsing import Checker, Json, load_object, refusal
+from tercet_gateway.rpc import Access
 from tercet_gateway.tasks import gather
 
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
@@ -55,10 +56,11 @@ async def run(
         if source.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             raise InvalidRequestError(f"{requests} is UTF-16. Save it as UTF-8.")
     wanted = [_result_id(line) for _, line in _lines(requests)]
+    key = dict(Access(api_key).metadata)
     base = url.rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, ssl=ssl.create_default_context(cafile=tls_ca) if tls_ca else True),
-        headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+        headers={"Content-Type": "application/json"} | key,
         timeout=aiohttp.ClientTimeout(sock_connect=10),
     ) as http:
         job = _Job(http, base if "://" in base else f"http://{base}")

@@ -184,3 +184,8 @@ def test_a_failure_in_a_batch_names_its_item_and_cancels_the_rest(client, router
         client.batch(["slow", "bad", *["later"] * 9], concurrency=2, progress=False)
     client.model()  # lets the asynchronous client's loop turn
     assert router.cancelled.acquire(timeout=10) and len(router.requests) <= 3
+
+
+def test_an_http_url_is_refused_as_an_address():
+    with pytest.raises(tercet.errors.InvalidRequestError, match="give the gRPC one"):
+        tercet.Client("http://127.0.0.1:1")

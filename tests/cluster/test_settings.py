@@ -77,14 +77,20 @@ def test_a_config_is_read_as_people_save_it(tmp_path, encoding):
         ("max_modle_len: 9", "Did you mean max_model_len"),
         ("port: 1\nport: 2", "sets port twice"),
         ("dtype: half", "dtype: .*'bfloat16'"),
+        ("api_key: #x9", "gives api_key no value"),
+        ("api_key: clé", "api_key: .*ASCII"),
         ("workers: [", "Cannot read"),
         ("cors_origin: &a [*a]", "nested"),
     ],
 )
 def test_a_fault_in_a_config_is_named(tmp_path, text, message):
-    (file := tmp_path / "c.yaml").write_text("model: m\n" + text)
+    (file := tmp_path / "c.yaml").write_text("model: m\n" + text, "utf-8")
     with pytest.raises(StartError, match=message):
         make_settings(read_config(file))
+
+
+def test_a_key_loses_the_newline_that_its_file_ended_with():
+    assert make_settings({"model": "m", "api_key": "secret\n"}).api_key == "secret"
 
 
 def test_flags_override_the_config_and_a_taken_port_is_refused(tmp_path):
