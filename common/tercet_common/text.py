@@ -32,10 +32,11 @@ class TextRules:
 class TextStream:
     """Decode decides when a choice stops. This holds back what may be part of the stop string, and cuts there."""
 
-    __slots__ = ("_held", "_rules", "_strip_space", "_unfinished", "pieces")
+    __slots__ = ("_held", "_rules", "_strip_space", "_unfinished", "pieces", "stop_string")
 
     def __init__(self, rules: TextRules) -> None:
         self.pieces = rules.pieces
+        self.stop_string = b""  # The one that `finish` has cut at.
         self._rules = rules
         self._strip_space = rules.strip_space
         self._held = b""  # May begin a stop string.
@@ -62,6 +63,7 @@ class TextStream:
             # A stop string that ends before the last token came before min_tokens, and stays.
             found = [(data.find(stop, max(0, last - len(stop) + 1)), len(stop)) for stop in rules.stop_strings]
             start, length = min((match for match in found if match[0] >= 0), default=(end, 0))
+            self.stop_string = data[start : start + length]
             end = start + length if rules.include_stop else start
         return self._decode(data[:end], final=True)
 

@@ -34,7 +34,7 @@ async def completion(fields: Json, exchange: Exchange) -> Json | Events:
     shared = await exchange.request(body)
     if "max_tokens" not in body and not (await exchange.routers.model()).encoder_decoder:
         shared.max_tokens = max(DEFAULT_MAX_TOKENS, body.get("min_tokens", 0))
-    shared.echo = body.get("echo", False) or body.get("return_token_ids", False)
+    shared.echo = body.get("echo", False) or replies.Extras(body).with_tokens
     if "logprobs" in body:
         shared.logprobs = body["logprobs"]
         if body.get("echo") and "prompt_logprobs" not in body:
@@ -77,9 +77,10 @@ class _Writer:
     def __init__(self, body: CompletionBody, first_index: int) -> None:
         self._body = body
         self._first_index = first_index
-        self._with_tokens = body.get("return_token_ids", False)
+        self._extras = replies.Extras(body)
+        self._spelling = replies.id_label if self._extras.as_ids else _spelling
         self._with_logprobs = "logprobs" in body
-        self._with_prompt = body.get("echo") or self._with_tokens or "prompt_logprobs" in body
+        self._with_prompt = body.get("echo") or self._extras.with_tokens or "prompt_logprobs" in body
         self._prompt = pb.GenerateResponse()
         self._begun: set[int] = set()
         self._offsets: Counter[int] = Counter()
@@ -88,7 +89,7 @@ class _Writer:
     async def events(self, stream: Stream, chunks: replies.Chunks) -> Events:
         async for response in stream:
             if choices := self.add(response):
-                yield b"".join(map(chunks.choice, choices))
+                yield b"".join([chunks.choice(choice, response) for choice in choices])
         self.usage = response.usage
 
     def add(self, response: pb.GenerateResponse) -> list[Json]:
@@ -101,7 +102,7 @@ class _Writer:
             echoed = self._begin(choice) if self._with_prompt and index not in self._begun else ()
             if self._with_logprobs:
                 choice["logprobs"] = self._logprobs(index, echoed, piece.logprobs)
-            replies.finish(choice, piece, self._with_tokens)
+            self._extras.finish(choice, piece)
             if choice["text"] or choice["finish_reason"] or self._with_logprobs or self._with_prompt:
                 choices.append(choice)
         return choices
@@ -109,7 +110,7 @@ class _Writer:
     def _begin(self, choice: Json) -> Sequence[pb.Logprob]:
         """Adds what was asked about the prompt to a choice's first piece. Returns the tokens that it echoes."""
         self._begun.add(choice["index"])
-        if self._with_tokens:
+        if self._extras.with_tokens:
             choice["prompt_token_ids"] = self._prompt.prompt_tokens[:]
         if "prompt_logprobs" in self._body:
             choice["prompt_logprobs"] = replies.prompt_logprobs(self._prompt.prompt_logprobs)
@@ -126,11 +127,18 @@ class _Writer:
             offsets.append(self._offsets[index])
             self._offsets[index] += _characters(entry.piece)
         return {
-            "tokens": [_spelling(entry) for entry in entries],
+            "tokens": [self._spelling(entry) for entry in entries],
             "token_logprobs": [replies.logprob_of(entry) if entry.HasField("logprob") else None for entry in entries],
-            "top_logprobs": [_alternatives(entry) if entry.HasField("logprob") else None for entry in entries],
+            "top_logprobs": [self._alternatives(entry) if entry.HasField("logprob") else None for entry in entries],
             "text_offset": offsets,
         }
+
+    def _alternatives(self, entry: pb.Logprob) -> dict[str, float]:
+        """As at OpenAI, the token itself is always listed. Of two tokens with one spelling, the likelier is."""
+        alternatives: dict[str, float] = {}
+        for each in *entry.top, entry:
+            alternatives.setdefault(self._spelling(each), replies.logprob_of(each))
+        return alternatives
 
 
 def _prompt_offsets(text: str, entries: Sequence[pb.Logprob]) -> list[int]:
@@ -147,14 +155,6 @@ def _prompt_offsets(text: str, entries: Sequence[pb.Logprob]) -> list[int]:
 
 def _characters(piece: bytes) -> int:
     return len(piece.translate(None, _CONTINUATION_BYTES))
-
-
-def _alternatives(entry: pb.Logprob) -> dict[str, float]:
-    """As at OpenAI, the token itself is always listed. Of two tokens with one spelling, the likelier is."""
-    alternatives: dict[str, float] = {}
-    for each in *entry.top, entry:
-        alternatives.setdefault(_spelling(each), replies.logprob_of(each))
-    return alternatives
 
 
 def _spelling(entry: pb.Logprob) -> str:

@@ -24,6 +24,7 @@ _FIELD_NAMES = {"forced_first_token": "forced_bos_token_id", "forced_last_token"
 
 class _StreamOptions(TypedDict, total=False):
     include_usage: bool | None
+    continuous_usage_stats: bool | None
 
 
 class Body(Options, Formats, total=False):
@@ -33,6 +34,8 @@ class Body(Options, Formats, total=False):
     use_beam_search: bool
     best_of: Count
     return_token_ids: bool
+    return_tokens_as_token_ids: bool
+    detokenize: bool
     request_id: str
 
     # These have no bearing on the answer.
@@ -43,12 +46,22 @@ class Body(Options, Formats, total=False):
     prompt_cache_key: str
     prompt_cache_options: Json
     prompt_cache_retention: str
+    session_id: str
+    stream_interval: Count
+    guided_decoding_backend: str
 
     # vLLM's and TensorRT-LLM's, at the values that change nothing.
     spaces_between_special_tokens: bool
-    detokenize: Literal[True]
+    watermarking: Literal[False]
+    thinking_token_budget: Literal[-1]
     top_p_min: Literal[0]
-    return_tokens_as_token_ids: Literal[False]
+    return_context_logits: Literal[False]
+    return_token_offsets: Literal[False]
+
+
+def wants_running_usage(body: Body) -> bool:
+    options = body.get("stream_options", {})
+    return bool(options.get("include_usage") and options.get("continuous_usage_stats"))
 
 
 @dataclass
@@ -71,6 +84,7 @@ class Exchange:
         request = request_of(body)
         request.model = body.get("model", "")
         request.request_id = body.get("request_id", self.request_id)
+        request.running_usage = wants_running_usage(body)
         if asked := grammar_of(body):
             self.constrain(request, *asked)
         if body.get("use_beam_search"):

@@ -37,6 +37,8 @@ class _StructuredOutputs(TypedDict, total=False):
     choice: Annotated[Many[str], Field(min_length=1)]
     grammar: str
     structural_tag: Json | str
+    disable_any_whitespace: Literal[False]
+    disable_additional_properties: Literal[False]
 
 
 _check_format = Checker(_ResponseFormat)

@@ -1,11 +1,11 @@
 """OpenAI's messages and tools as a Chat."""
 
-from typing import Annotated, Any, Literal, NotRequired, Required
+from typing import Annotated, Any, Literal, NotRequired, Required, cast
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from tercet_gateway.parsing import Json, Many, json_text
+from tercet_gateway.parsing import Json, Many, json_text, refusal
 from tercet_proto import inference_pb2 as pb
 
 Detail = Literal["auto", "low", "high", "original"]
@@ -80,10 +80,21 @@ class _NamedChoice(TypedDict):
     function: Named
 
 
+class AllowedTools(TypedDict):
+    mode: Literal["auto", "required"]
+    tools: Many[_NamedChoice]
+
+
+class _AllowedChoice(TypedDict):
+    type: NotRequired[Literal["allowed_tools"]]
+    allowed_tools: AllowedTools
+
+
 class ChatOptions(TypedDict, total=False):
     parallel_tool_calls: bool
     reasoning_effort: str
     chat_template_kwargs: Json
+    documents: Many[Json]
     mm_processor_kwargs: Json
     add_generation_prompt: bool
     continue_final_message: bool
@@ -91,7 +102,7 @@ class ChatOptions(TypedDict, total=False):
 
 class ToolOptions(TypedDict, total=False):
     tools: Many[Tool]
-    tool_choice: Literal["auto", "none", "required"] | _NamedChoice
+    tool_choice: Literal["auto", "none", "required"] | _NamedChoice | _AllowedChoice
 
 
 class ChatBuilder:
@@ -104,6 +115,8 @@ class ChatBuilder:
         variables: dict[str, Any] = options.get("chat_template_kwargs", {})
         if effort := options.get("reasoning_effort"):
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        if "documents" in options:
+            variables = {"documents": options["documents"]} | variables
         image_options = options.get("mm_processor_kwargs")
         chat.MergeFrom(
             pb.Chat(
@@ -144,18 +157,29 @@ class ChatBuilder:
                 message.content.add(text=part["refusal"] if part["type"] == "refusal" else part["text"])
 
     def add_tools(self, options: ToolOptions) -> None:
-        for tool in options.get("tools", ()):
+        tools, choice = options.get("tools", []), options.get("tool_choice", "auto")
+        if isinstance(choice, str):
+            self.chat.tool_choice.mode = _MODES[choice]
+        elif "function" in choice:
+            name = cast(_NamedChoice, choice)["function"]["name"]
+            self.chat.tool_choice.mode, self.chat.tool_choice.name = pb.ToolChoice.REQUIRED, name
+        else:
+            allowed = choice["allowed_tools"]
+            self.chat.tool_choice.mode, tools = _MODES[allowed["mode"]], _only(tools, allowed)
+        for tool in tools:
             function, schema = tool["function"], tool["function"].get("parameters")
             self.chat.tools.add(
                 name=function["name"],
                 description=function.get("description"),
                 parameters_json=json_text(schema) if schema else None,
             )
-        choice = options.get("tool_choice", "auto")
-        if isinstance(choice, str):
-            self.chat.tool_choice.mode = _MODES[choice]
-        else:
-            self.chat.tool_choice.mode, self.chat.tool_choice.name = pb.ToolChoice.REQUIRED, choice["function"]["name"]
+
+
+def _only(tools: list[Tool], allowed: AllowedTools) -> list[Tool]:
+    names = {tool["function"]["name"] for tool in allowed["tools"]}
+    if unknown := names - {tool["function"]["name"] for tool in tools}:
+        raise refusal("tool_choice", f"it allows {min(unknown)[:200]!r}, which is not in tools.")
+    return [tool for tool in tools if tool["function"]["name"] in names]
 
 
 def add_call(message: pb.Message, call_id: str | None, name: str, arguments: str | Json | None) -> None:

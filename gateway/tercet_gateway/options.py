@@ -10,6 +10,7 @@ from tercet_gateway.parsing import Count, Int32, Int64, Many, TokenId
 from tercet_proto import inference_pb2 as pb
 
 _EARLY_STOPPING = {False: pb.Beams.HEURISTIC, True: pb.Beams.WHEN_FULL, "never": pb.Beams.NEVER}
+_CountOrMinusOne = Annotated[int, Field(ge=-1, lt=1 << 32)]
 
 
 class Options(TypedDict, total=False):
@@ -18,7 +19,7 @@ class Options(TypedDict, total=False):
 
     temperature: float
     top_p: float
-    top_k: Annotated[int, Field(ge=-1, lt=1 << 32)]  # -1 is off, like 0
+    top_k: _CountOrMinusOne  # -1 is off, like 0
     min_p: float
     seed: Int64
 
@@ -47,7 +48,8 @@ class Options(TypedDict, total=False):
     prompt_logprobs: Count
     skip_special_tokens: bool
     add_special_tokens: bool
-    truncate_prompt_tokens: Count
+    truncate_prompt_tokens: _CountOrMinusOne  # -1 is as many as fit
+    truncation_side: Literal["left", "right"]
     cache_salt: str
     priority: Int32
     timeout: Annotated[float, Field(gt=0, le=1e6)]  # seconds
@@ -56,7 +58,7 @@ class Options(TypedDict, total=False):
 def request_of(options: Options) -> pb.GenerateRequest:
     """A request without its input, its beams and its grammar. What is omitted stays unset."""
     get: Callable[..., Any] = options.get
-    stop = get("stop", [])
+    stop, cut, side = get("stop", []), get("truncate_prompt_tokens"), get("truncation_side")
     return pb.GenerateRequest(
         max_tokens=get("max_tokens"),
         n=get("n"),
@@ -91,7 +93,8 @@ def request_of(options: Options) -> pb.GenerateRequest:
         prompt_logprobs=get("prompt_logprobs"),
         skip_special_tokens=get("skip_special_tokens"),
         add_special_tokens=get("add_special_tokens"),
-        truncate_prompt_tokens=get("truncate_prompt_tokens"),
+        truncate_prompt_tokens=(1 << 32) - 1 if cut == -1 else cut,
+        truncate_keeps_start=side and side == "right",
         cache_salt=get("cache_salt"),
         priority=get("priority"),
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import orjson
 
-from tercet_gateway.exchange import Body, Exchange
+from tercet_gateway.exchange import Body, Exchange, wants_running_usage
 from tercet_gateway.parsing import Json
 from tercet_gateway.rpc import FINISH_REASONS
 from tercet_proto import inference_pb2 as pb
@@ -20,10 +20,19 @@ class Chunks:
 
     def __init__(self, head: Json, body: Body) -> None:
         self._with_usage = body.get("stream_options", {}).get("include_usage")
+        self._running = wants_running_usage(body)
         self._head = b"data: " + orjson.dumps(head)[:-1]
         self._start = self._head + (b',"usage":null,"choices":[' if self._with_usage else b',"choices":[')
 
-    def choice(self, choice: Json) -> bytes:
+    def choice(self, choice: Json, source: pb.GenerateResponse, more: Json | None = None) -> bytes:
+        """`more` holds fields of the chunk itself."""
+        if self._running:
+            prompt, completion = source.usage.prompt_tokens, source.usage.completion_tokens
+            usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+            more = {"usage": usage, **(more or {})}
+        if more:
+            fields = ({"usage": None} if self._with_usage else {}) | more | {"choices": [choice]}
+            return b"%b,%b\n\n" % (self._head, orjson.dumps(fields)[1:])
         return b"%b%b]}\n\n" % (self._start, orjson.dumps(choice))
 
     def end(self, usages: Iterable[pb.Usage]) -> bytes:
@@ -32,14 +41,25 @@ class Chunks:
         return b'%b,"choices":[],"usage":%b}\n\ndata: [DONE]\n\n' % (self._head, orjson.dumps(usage_of(usages)))
 
 
-def finish(choice: Json, piece: pb.Choice, with_tokens: bool) -> Json:
-    """Adds the fields that every kind of choice has."""
-    reason = choice["finish_reason"] = FINISH_REASONS[piece.finish_reason]
-    if reason and piece.HasField("score"):
-        choice["score"] = piece.score
-    if with_tokens:
-        choice["token_ids"] = piece.tokens[:]
-    return choice
+class Extras:
+    """What a request wants to be told about its tokens."""
+
+    def __init__(self, body: Body) -> None:
+        self.with_tokens = body.get("return_token_ids", False) or not body.get("detokenize", True)
+        self.as_ids = body.get("return_tokens_as_token_ids", False)
+        self._stop_tokens = body.get("stop_token_ids", ())
+
+    def finish(self, choice: Json, piece: pb.Choice) -> Json:
+        """Adds the fields that every kind of choice has."""
+        reason = choice["finish_reason"] = FINISH_REASONS[piece.finish_reason]
+        if reason:
+            stop_token = next((token for token in piece.tokens[-1:] if token in self._stop_tokens), None)
+            choice["stop_reason"] = None if reason == "length" else piece.stop_string or stop_token
+            if piece.HasField("score"):
+                choice["score"] = piece.score
+        if self.with_tokens:
+            choice["token_ids"] = piece.tokens[:]
+        return choice
 
 
 def usage_of(usages: Iterable[pb.Usage]) -> Json:
@@ -59,11 +79,16 @@ def logprob_of(entry: pb.Logprob) -> float:
     return max(entry.logprob, -9999.0)
 
 
-def token_logprobs(entries: Iterable[pb.Logprob]) -> list[Json]:
+def id_label(entry: pb.Logprob) -> str:
+    return f"token_id:{entry.token}"
+
+
+def token_logprobs(entries: Iterable[pb.Logprob], as_ids: bool = False) -> list[Json]:
     """In the form of chat and Responses."""
 
     def describe(entry: pb.Logprob) -> Json:
-        return {"token": entry.piece.decode(errors="replace"), "logprob": logprob_of(entry), "bytes": list(entry.piece)}
+        token = id_label(entry) if as_ids else entry.piece.decode(errors="replace")
+        return {"token": token, "logprob": logprob_of(entry), "bytes": list(entry.piece)}
 
     return [describe(entry) | {"top_logprobs": [describe(other) for other in entry.top]} for entry in entries]
 

@@ -51,7 +51,8 @@ class _OpenItem:
 
 
 class ResponseWriter:
-    def __init__(self, request_id: str, model: str, fields: Json) -> None:
+    def __init__(self, request_id: str, model: str, fields: Json, with_reasoning: bool) -> None:
+        self._with_reasoning = with_reasoning
         self._response: Json = {
             "id": f"resp_{request_id}",
             "object": "response",
@@ -93,7 +94,7 @@ class ResponseWriter:
         yield self._take()
 
     def _add(self, piece: pb.Choice) -> None:
-        if piece.reasoning:
+        if piece.reasoning and self._with_reasoning:
             self._write(self._ensure("reasoning"), piece.reasoning)
         if piece.logprobs:
             self._unplaced_logprobs += token_logprobs(piece.logprobs)

@@ -7,12 +7,28 @@ from typing_extensions import TypedDict
 
 from tercet_gateway.exchange import Body, Events, Exchange
 from tercet_gateway.formats import format_grammar
-from tercet_gateway.messages import ChatBuilder, ChatOptions, Content, Function, Named, add_call
+from tercet_gateway.messages import (
+    AllowedTools,
+    ChatBuilder,
+    ChatOptions,
+    Content,
+    Function,
+    Named,
+    ToolOptions,
+    add_call,
+)
 from tercet_gateway.parsing import Checker, Count, Json, Many, refusal
 from tercet_gateway.response_output import ResponseWriter
 from tercet_proto import inference_pb2 as pb
 
 _STORED_STATE = ("store", "previous_response_id", "conversation", "background", "prompt", "context_management")
+_NO_PLACE = {
+    "n": 1,
+    "prompt_logprobs": None,
+    "return_token_ids": False,
+    "return_tokens_as_token_ids": False,
+    "detokenize": True,
+}
 _CHAT_ONLY = {"response_format": "text.format", "max_tokens": "max_output_tokens", "reasoning_effort": "reasoning"}
 
 
@@ -61,12 +77,18 @@ class _FunctionType(TypedDict):
     type: Literal["function"]
 
 
-class _Tool(Function, _FunctionType):
+class _Tool(_FunctionType, Function):
+    """The type comes first, so that a hosted tool is refused for that, and not for lacking a name."""
+
+
+class _NamedChoice(_FunctionType, Named):
     pass
 
 
-class _NamedChoice(Named, _FunctionType):
-    pass
+class _AllowedChoice(TypedDict):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Many[_NamedChoice]
 
 
 class _TextOptions(TypedDict, total=False):
@@ -85,8 +107,9 @@ class ResponsesBody(Body, ChatOptions, total=False):
     text: _TextOptions
     reasoning: _ReasoningOptions
     tools: Many[_Tool]
-    tool_choice: Literal["auto", "none", "required"] | _NamedChoice
+    tool_choice: Literal["auto", "none", "required"] | _NamedChoice | _AllowedChoice
     include: Many[str]
+    include_reasoning: bool
     top_logprobs: Count
     truncation: Literal["disabled"]
     max_tool_calls: Count  # It counts only the tools that a server runs itself, and there are none.
@@ -103,7 +126,7 @@ async def create_response(fields: Json, exchange: Exchange) -> Json | Events:
     for name, instead in _CHAT_ONLY.items():
         if name in body:
             raise refusal(name, f"the Responses API has {instead} for this.")
-    for name, neutral in ("n", 1), ("prompt_logprobs", None), ("return_token_ids", False):
+    for name, neutral in _NO_PLACE.items():
         if body.get(name, neutral) != neutral:
             raise refusal(name, "a response has no place for this; use /v1/chat/completions.")
 
@@ -120,19 +143,27 @@ async def create_response(fields: Json, exchange: Exchange) -> Json | Events:
 
     chat = ChatBuilder(request.chat, body)
     _add_input(chat, body)
-    choice = body.get("tool_choice", "auto")
-    chat.add_tools(
-        {
-            "tools": [{"function": tool} for tool in body.get("tools", ())],
-            "tool_choice": choice if isinstance(choice, str) else {"function": choice},
-        }
-    )
+    chat.add_tools(_tool_options(body))
     await exchange.load_images(chat)
 
-    writer = ResponseWriter(request.request_id, exchange.model, fields)
+    writer = ResponseWriter(request.request_id, exchange.model, fields, body.get("include_reasoning", True))
     if body.get("stream"):
         return writer.events(await exchange.stream(request))
     return writer.whole(await exchange.generate(request))
+
+
+def _tool_options(body: ResponsesBody) -> ToolOptions:
+    """In the form that a chat has."""
+    options: ToolOptions = {"tools": [{"function": tool} for tool in body.get("tools", ())]}
+    choice = body.get("tool_choice", "auto")
+    if isinstance(choice, str):
+        options["tool_choice"] = choice
+    elif choice["type"] == "function":
+        options["tool_choice"] = {"function": choice}
+    else:
+        allowed: AllowedTools = {"mode": choice["mode"], "tools": [{"function": tool} for tool in choice["tools"]]}
+        options["tool_choice"] = {"allowed_tools": allowed}
+    return options
 
 
 def _grammar(text_format: Json) -> pb.Grammar | None:

@@ -43,8 +43,14 @@ class Choices:
             if report.logprobs:
                 choice.logprobs.extend(report.logprobs)
                 spell(choice.logprobs, self._vocabulary.pieces)
-            if finish and report.HasField("score"):
-                choice.score = report.score
+            if finish:
+                choice.stop_string = stream.stop_string.decode()
+                if report.HasField("score"):
+                    choice.score = report.score
+
+    def count(self, usage: api.Usage, prompt_tokens: int) -> None:
+        usage.prompt_tokens, usage.completion_tokens = prompt_tokens, self.tokens
+        usage.reasoning_tokens = self.reasoning_tokens
 
     def _parse(self, form: ReplyForm, stream: TextStream, tokens: list[int], choice: api.Choice) -> None:
         """Token by token, since what a special token spells depends on where it stands."""

@@ -90,7 +90,7 @@ class Generator:
                 await send(response)
                 response = api.GenerateResponse(request_id=request_id)
             waiting: list[workers.Tokens] = []
-            first = True
+            first, running_usage = True, request.running_usage
             try:
                 async for reports in ticket:
                     if first:
@@ -101,16 +101,17 @@ class Generator:
                         waiting += reports
                         continue
                     choices.write(reports, response)
+                    if running_usage:
+                        choices.count(response.usage, len(prompt))
                     await send(response)
                     response = api.GenerateResponse(request_id=request_id)
                 choices.write(waiting, response)
             finally:
                 self._metrics.completion_tokens.inc(choices.tokens)
 
-        usage = response.usage
-        usage.prompt_tokens, usage.completion_tokens = len(prompt), choices.tokens
-        usage.cached_tokens, usage.reasoning_tokens = waiting[-1].cached_tokens, choices.reasoning_tokens
-        self._metrics.cached_tokens.inc(usage.cached_tokens)
+        choices.count(response.usage, len(prompt))
+        response.usage.cached_tokens = waiting[-1].cached_tokens
+        self._metrics.cached_tokens.inc(response.usage.cached_tokens)
         self._metrics.duration.observe(time.perf_counter() - arrival)
         return response
 
@@ -147,11 +148,13 @@ class Generator:
     ) -> None:
         layouts: Sequence[workers.ImageLayout] = ()
         if chat and chat.images:
-            layouts = await ticket.describe(
-                workers.Describe(
-                    images=chat.images, options_json=request.chat.image_options_json, cache_salt=request.cache_salt
-                )
+            describe = workers.Describe(
+                images=chat.images, options_json=request.chat.image_options_json, cache_salt=request.cache_salt
             )
+            try:
+                layouts = await ticket.describe(describe)
+            except InvalidRequestError as error:
+                raise InvalidRequestError(error.message, error.field or "messages") from None
         await _run(len(chat.text) if chat else size, self._prompts.fill, prompt, request, chat, layouts, limit)
 
     def _text_rules(self, request: api.GenerateRequest, job: workers.Job) -> TextRules:

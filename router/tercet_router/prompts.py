@@ -26,8 +26,6 @@ class Prompts:
         if template is None and facts.encoder_decoder:
             template, self._chat_special = ChatTemplate(TEXTS_ONLY, {}), True
         self._chats = ChatRenderer(template, tokenizer, marker) if template else None
-        # An article is read from its start; a text that is to be continued needs its end.
-        self._keep: Keep = "start" if facts.encoder_decoder else "end"
 
     def render(self, chat: api.Chat) -> RenderedChat:
         if self._chats is None:
@@ -54,8 +52,7 @@ class Prompts:
         limit: int,
     ) -> None:
         """Sets the prompt's tokens, at most `limit` of them, and its images."""
-        keep = self._keep if request.truncate_prompt_tokens else None
-        limit = min(limit, request.truncate_prompt_tokens or limit)
+        keep, limit = self._cut(request, limit) if request.truncate_prompt_tokens else (None, limit)
         special = request.add_special_tokens if request.HasField("add_special_tokens") else None
         if chat is not None:
             bos = self._tokenizer.pretrained.bos_token
@@ -79,6 +76,17 @@ class Prompts:
         else:
             raise InvalidRequestError("The request needs one of prompt, prompt_tokens and chat.", "prompt")
         prompt.tokens.extend(tokens)
+
+    def _cut(self, request: api.GenerateRequest, context: int) -> tuple[Keep, int]:
+        """Which part of a long prompt is kept, and how many tokens of it."""
+        # An article is read from its start; a text that is to be continued needs its end.
+        article = self._facts.encoder_decoder
+        start = request.truncate_keeps_start if request.HasField("truncate_keeps_start") else article
+        length = min(request.truncate_prompt_tokens, context)
+        output = request.max_tokens if request.HasField("max_tokens") else 1
+        if length == context and not article and output < context:
+            length -= output
+        return "start" if start else "end", length
 
     def _fill_with_images(
         self,

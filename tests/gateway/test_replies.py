@@ -91,6 +91,25 @@ def test_chat_logprobs_keep_the_bytes_of_part_of_a_character(gateway, router):
     assert [each for chunk in chunks if (some := chunk.choices[0].logprobs) for each in some.content] == whole
 
 
+def test_tokens_can_be_named_by_id(gateway, router):
+    router.script = [piece("ab", tokens=[2], logprobs=[entry(b"ab", -2, entry(b"x", -1))], finish_reason=api.LENGTH)]
+    (chosen,) = gateway.chat(logprobs=True, return_tokens_as_token_ids=True).json["choices"][0]["logprobs"]["content"]
+    assert (chosen["token"], chosen["top_logprobs"][0]["token"]) == ("token_id:2", "token_id:1")
+    (choice,) = gateway.complete(logprobs=1, return_tokens_as_token_ids=True, detokenize=False).json["choices"]
+    assert choice["logprobs"]["tokens"] == ["token_id:2"] and choice["token_ids"] == [2]
+    assert choice["logprobs"]["top_logprobs"] == [{"token_id:1": -1, "token_id:2": -2}]
+
+
+def test_a_chat_can_echo_an_assistants_last_message_and_hide_its_reasoning(gateway, router):
+    router.script = [piece(" end", reasoning="Secret", finish_reason=api.STOP)]
+    fields = {"messages": [*HELLO, {"role": "assistant", "content": "The"}], "echo": True, "include_reasoning": False}
+    whole, streamed = gateway.chat(**fields), gateway.chat(**fields, stream=True)
+    assert whole.json["choices"][0]["message"]["content"] == "The end"
+    assert [event["choices"][0]["delta"]["content"] for event in streamed.events] == ["The", " end"]
+    assert b"Secret" not in whole.data + streamed.data + gateway.respond(include_reasoning=False).data
+    assert gateway.chat(echo=True).json["choices"][0]["message"]["content"] == " end"
+
+
 def test_echo_puts_the_prompt_and_its_logprobs_first(gateway, router):
     prompt = [entry(b"On"), entry(b"\xc3", -1, entry(b"ce", -0.5)), entry(b"\xa9", -2)]
     router.script = [

@@ -25,7 +25,7 @@ def test_every_field_reaches_its_place(gateway, router):
         forced_bos_token_id=0, forced_eos_token_id=2, logits_processors=["mine"], stop="END", stop_token_ids=[7],
         ignore_eos=True, min_tokens=1, include_stop_str_in_output=True, logprobs=2, prompt_logprobs=1, echo=True,
         skip_special_tokens=False, add_special_tokens=False, truncate_prompt_tokens=50, cache_salt="tenant",
-        priority=-3,
+        priority=-3, truncation_side="right", stream_options={"include_usage": True, "continuous_usage_stats": True},
     )  # fmt: skip
     assert reply.status == 200
     assert router.request == api.GenerateRequest(
@@ -39,7 +39,41 @@ def test_every_field_reaches_its_place(gateway, router):
         stops={"strings": ["END"], "tokens": [7], "ignore_eos": True, "min_tokens": 1, "include_string": True},
         logits_processors=["mine"], logprobs=2, prompt_logprobs=1, echo=True, skip_special_tokens=False,
         add_special_tokens=False, truncate_prompt_tokens=50, cache_salt="tenant", priority=-3,
+        truncate_keeps_start=True, running_usage=True,
     )  # fmt: skip
+
+
+def test_other_servers_fields_pass_at_the_values_that_change_nothing(gateway, router):
+    neutral = {
+        "top_p_min": 0.0, "return_context_logits": False, "detokenize": True, "watermarking": False, "session_id": "s",
+        "thinking_token_budget": -1, "stream_interval": 4, "return_token_offsets": False, "length_penalty": 1.0,
+        "guided_decoding_backend": "xgrammar", "structured_outputs": {"disable_any_whitespace": False},
+    }  # fmt: skip
+    assert gateway.chat(request_id="same", **neutral).status == gateway.chat(request_id="same").status == 200
+    assert router.requests[0] == router.requests[1]
+
+
+def test_documents_go_to_the_template_and_a_cut_of_minus_one_is_the_widest(gateway, router):
+    gateway.chat(documents=[{"text": "a"}], truncate_prompt_tokens=-1, truncation_side="left")
+    assert json.loads(router.request.chat.template_kwargs_json) == {"documents": [{"text": "a"}]}
+    assert router.request.truncate_prompt_tokens == (1 << 32) - 1
+    assert router.request.HasField("truncate_keeps_start") and not router.request.truncate_keeps_start
+
+
+def test_a_hosted_tool_is_refused_for_its_type(gateway):
+    assert gateway.respond(tools=[{"type": "web_search"}]).error["param"] == "tools[0].type"
+
+
+def test_allowed_tools_narrow_the_tools(gateway, router):
+    flat = [{"type": "function", "name": name} for name in "fgh"]
+    nested = [{"type": "function", "function": {"name": name}} for name in "fgh"]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": nested[1:]}}
+    gateway.chat(tools=nested, tool_choice=choice)
+    gateway.respond(tools=flat, tool_choice={"type": "allowed_tools", "mode": "required", "tools": flat[1:]})
+    assert router.requests[0].chat == router.requests[1].chat
+    assert [tool.name for tool in router.request.chat.tools] == ["g", "h"]
+    assert router.request.chat.tool_choice == api.ToolChoice(mode="REQUIRED")
+    assert "'h'" in gateway.chat(tools=nested[:2], tool_choice=choice).error["message"]
 
 
 def test_defaults_are_openais(gateway, router):

@@ -116,6 +116,8 @@ def test_a_text_to_be_continued_is_cut_to_its_end(smollm):
     text = " ".join(f"word{number}" for number in range(9000))
     tokens = tokenizer.encode(text)
     assert front.job(prompt=text, truncate_prompt_tokens=50).prompt.tokens == tokens[-50:]
+    assert front.job(prompt=text, truncate_prompt_tokens=50, truncate_keeps_start=True).prompt.tokens == tokens[:50]
+    assert front.job(prompt=text, truncate_prompt_tokens=1 << 31, max_tokens=48).prompt.tokens == tokens[48 - 4096 :]
     assert front.job(prompt_tokens={"ids": tokens}, truncate_prompt_tokens=50).prompt.tokens == tokens[-50:]
 
 
