@@ -1,18 +1,25 @@
 """Tool calls and reasoning on real workers, under real grammars."""
 
+import contextlib
+import functools
 import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import jsonschema
 import pytest
 
 from tercet_proto import inference_pb2 as api
+from tests.gateway.mock import start_gateway
 from tests.support.chats import FAMILIES, SCHEMAS, TOOLS, WEATHER, chat, dressed, joined, summary, written_calls
 from tests.support.engine import start_engine
 from tests.support.served import Setup
 
 CALLS = [("weather", {"city": "a}] {é", "unit": "C"}), ("distance", {"unit": "km"}), ("now", {})]
 REQUIRED = {"mode": api.ToolChoice.REQUIRED}
+THINKERS = ("qwen", "mistral_args")
 _script = {}  # The prompt's length and the tokens to follow, for the one request that is running.
 
 
@@ -27,14 +34,13 @@ def follow_script(request_id, logits, histories, stream):
 class Model:
     def __init__(self, family, tokenizer, engine):
         self.family, self.tokenizer, self.engine = family, tokenizer, engine
-        self.thinks = family in ("qwen", "mistral_args")
+        self.thinks = family in THINKERS
 
     def ask(self, asked, script=None, **fields):
         """The choices, which must be the same streamed and whole."""
         request = api.GenerateRequest(chat=asked, **{"max_tokens": 400} | fields)
         if script is not None:
-            prompt = len(self.engine.stub.Tokenize(api.TokenizeRequest(chat=asked)).ids)
-            _script.update(prompt=prompt, tokens=[*self.tokenizer.encode(script), self.tokenizer.eos_token_id])
+            self.script(len(self.engine.stub.Tokenize(api.TokenizeRequest(chat=asked)).ids), script)
             request.logits_processors.append("script")
         response = self.engine.generate(request)
         streamed = joined(self.engine.stub.GenerateStream(request))
@@ -42,20 +48,38 @@ class Model:
         self.usage = response.usage
         return response.choices
 
+    def script(self, prompt_tokens, text):
+        _script.update(prompt=prompt_tokens, tokens=[*self.tokenizer.encode(text), self.tokenizer.eos_token_id])
+
     def think(self, text):
-        if not self.thinks:
-            pytest.skip("This template knows no reasoning.")
         return f"<think>\n{text}\n</think>\n\n" if self.family == "qwen" else f"[THINK]{text}[/THINK]"
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def model(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    tokenizer = dressed(request.param, folder)
-    setup = Setup(str(folder), workers="pd", logits_processor={"script": f"{__name__}:follow_script"})
-    with start_engine(setup) as engine:
-        yield Model(request.param, tokenizer, engine)
-        engine.assert_clean()
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    """Gives a family's model, which starts on first use."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(family):
+            folder = tmp_path_factory.mktemp(family)
+            tokenizer = dressed(family, folder)
+            setup = Setup(str(folder), workers="pd", logits_processor={"script": f"{__name__}:follow_script"})
+            engine = stack.enter_context(start_engine(setup))
+            stack.callback(engine.assert_clean)
+            return Model(family, tokenizer, engine)
+
+        yield start
+
+
+@pytest.fixture(params=FAMILIES)
+def model(request, started):
+    return started(request.param)
+
+
+@pytest.fixture(params=THINKERS)
+def thinker(request, started):
+    return started(request.param)
 
 
 def valid_calls(choice):
@@ -124,21 +148,23 @@ def test_with_tools_and_a_schema_the_reply_is_calls_or_fits_the_schema(model):
     assert summary(answered) == ("", answer, [])
 
 
-def test_reasoning_has_its_own_field_and_may_speak_of_calls(model):
+def test_reasoning_has_its_own_field_and_may_speak_of_calls(thinker):
     thought = 'I could write <tool_call> or {"name": "x"'
-    script = model.think(thought) + written_calls(model.family, CALLS)
+    script = thinker.think(thought) + written_calls(thinker.family, CALLS)
     for fields in ({}, {"tool_choice": REQUIRED}):
-        (choice,) = model.ask(chat("Go", tools=TOOLS, **fields), script)
+        (choice,) = thinker.ask(chat("Go", tools=TOOLS, **fields), script)
         assert (choice.reasoning, choice.text, valid_calls(choice)) == (thought, "", CALLS)
-    assert model.usage.reasoning_tokens == len(model.tokenizer.encode(model.think(thought).rstrip()))
+    assert thinker.usage.reasoning_tokens == len(thinker.tokenizer.encode(thinker.think(thought).rstrip()))
 
 
 @pytest.mark.parametrize("beams", [None, {"width": 3}])
-@pytest.mark.parametrize("variables", [{}, {"always_think": True}, {"enable_thinking": False}])
-def test_a_schema_holds_the_text_with_thinking_on_and_off(model, variables, beams):
+@pytest.mark.parametrize(
+    ("family", "variables"),
+    [("mistral_args", {}), ("qwen", {}), ("qwen", {"always_think": True}), ("qwen", {"enable_thinking": False})],
+)
+def test_a_schema_holds_the_text_with_thinking_on_and_off(started, family, variables, beams):
+    model = started(family)
     script = model.think("Hm.")
-    if variables and model.family != "qwen":
-        pytest.skip("This template has no such variable.")
     script = "" if "enable_thinking" in variables else script.removeprefix("<think>\n" if variables else "")
     grammar = {"json_schema": json.dumps(WEATHER)}
     (choice,) = model.ask(chat("Go", variables=variables), script, grammar=grammar, beams=beams)
@@ -160,8 +186,8 @@ def test_a_schema_holds_the_text_with_thinking_on_and_off(model, variables, beam
         ),
     ],
 )
-def test_every_kind_of_grammar_begins_after_the_reasoning(model, grammar, text):
-    (choice,) = model.ask(chat("Go"), model.think("Hm.").rstrip() + "\n\n" + text, grammar=grammar)
+def test_every_kind_of_grammar_begins_after_the_reasoning(thinker, grammar, text):
+    (choice,) = thinker.ask(chat("Go"), thinker.think("Hm.").rstrip() + "\n\n" + text, grammar=grammar)
     assert summary(choice) == ("Hm.", text, [])
 
 
@@ -171,3 +197,19 @@ def test_a_schema_that_cannot_be_compiled_is_refused_as_a_fault_of_tools(model):
         model.ask(chat("Go", tools=[broken]))
     assert refused.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert dict(refused.value.trailing_metadata())["tercet-field"] == "tools"
+
+
+def test_the_example_in_the_docs_prints_the_models_call(started, capsys):
+    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/tools.md").read_text(), re.DOTALL)[1]
+    model = started("qwen")
+    with start_gateway(SimpleNamespace(address=model.engine.grpc_address)) as gateway:
+
+        def create(messages, tools, **fields):
+            """The random model must be told what to say."""
+            prompt = gateway.send("/tokenize", {"messages": messages, "tools": tools}).json["count"]
+            model.script(prompt, written_calls("qwen", [("weather", {"city": "Oslo"})]))
+            return real(messages=messages, tools=tools, **fields, extra_body={"logits_processors": ["script"]})
+
+        real, gateway.openai.chat.completions.create = gateway.openai.chat.completions.create, create
+        exec(example, {"client": gateway.openai, "model": model.engine.model})
+    assert capsys.readouterr().out == 'weather {"city": "Oslo"}\n'

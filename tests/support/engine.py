@@ -38,7 +38,9 @@ def start_engine(setup):
         ports = [Port(worker.card, "127.0.0.1", _NEVER_FROZEN) for worker in workers]
         for worker, port in zip(workers, ports, strict=True):
             stack.enter_context(_running(worker, port))
-        served = Served(setup, stack.enter_context(_router(settings, [port.address for port in ports])))
+        addresses = [port.address for port in ports]
+        served = Served(setup, stack.enter_context(start_router(settings, addresses)))
+        served.worker_addresses = addresses
         stack.enter_context(served.channel)
         deadline = time.monotonic() + 30
         while len(served.workers()) < len(workers):
@@ -64,7 +66,7 @@ def _running(worker, port):
 
 
 @contextlib.contextmanager
-def _router(settings, addresses):
+def start_router(settings, addresses):
     """Gives the gRPC address."""
     stop, started = asyncio.Event(), Future()
 
