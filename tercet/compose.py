@@ -1,25 +1,24 @@
-"""Building a worker out of roles: its models, its pools and what it tells routers about itself."""
+"""Building a worker out of its roles."""
 
+import contextlib
 import gc
-import hashlib
-import json
-import math
 import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig
 
 from tercet_common.errors import StartError
 from tercet_common.sandbox import Sandbox
 from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary, load_tokenizer
+from tercet_core import card, pools
+from tercet_core.devices import runs_triton
 from tercet_core.leases import Leases
-from tercet_core.models.family import Family, TowerFamily, VisionFamily, family_of
+from tercet_core.models.family import TowerFamily, VisionFamily, family_of
 from tercet_core.models.weights import Weights
-from tercet_core.pages import PAGE, Pages, pages_for
+from tercet_core.pages import PAGE, Pages
 from tercet_core.runner import Runner
 from tercet_core.site import Role, Site
 from tercet_core.transfer import PoolName, Transfers
@@ -28,14 +27,12 @@ from tercet_decode.decode import Decode
 from tercet_decode.grammars import GrammarCompiler
 from tercet_decode.processors import load_processors
 from tercet_decode.selection import Selector
+from tercet_encoder import towers
 from tercet_encoder.encoder import Budget, Encoder
 from tercet_encoder.preparer import Preparer
-from tercet_encoder.towers import encode
 from tercet_prefill.outputs import Outputs
 from tercet_prefill.prefill import Prefill
 from tercet_proto import workers_pb2 as pb
-
-_EMBEDDING_TOKENS = 32768
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ _CPU = _Pace((1024, 256), (Budget(1, 4e10), Budget(1, 4e10)), 12)
 def check_model(settings: Settings, folder: Path) -> bool:
     """Refuse a model that cannot be served. Return whether it has anything to encode."""
     family = family_of(folder)
-    _max_model_len(settings, family)
+    card.max_model_len(settings, family)
     return isinstance(family, TowerFamily)
 
 
@@ -65,161 +62,104 @@ def build_worker(
 ) -> Worker:
     """`memory_bytes` is the worker's whole share of its device."""
     device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
-    dtype = getattr(torch, settings.dtype.replace("auto", "float32" if gpu is None else "bfloat16"))
-    pace, cores = _CPU if gpu is None else _GPU, len(os.sched_getaffinity(0))
     if gpu is not None:
         torch.cuda.set_device(device)
         torch.set_num_threads(1)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, in the middle of a step
+    with contextlib.ExitStack() as on_failure:
+        try:
+            builder = _Builder(settings, folder, roles, device, on_failure)
+            builder.load(memory_bytes)
+            worker = builder.assemble(worker_id)
+        except torch.OutOfMemoryError as error:
+            message = f"{device} is out of memory. Use fewer workers, or a smaller --kv-cache-tokens."
+            raise StartError(message) from error
+        on_failure.pop_all()
+    gc.freeze()  # a full collection over the libraries' objects would stall a step for a tenth of a second
+    return worker
 
-    family = family_of(folder)
-    encodes = family if isinstance(family, TowerFamily) else None
-    files = [] if settings.load_format == "dummy" else family.files(folder)
-    weights = Weights(files, family.renames, dtype, device)
-    # Helper processes start while the model loads.
-    processors = load_processors(settings.logits_processor) if "d" in roles else {}
-    grammars = GrammarCompiler(folder, family.text.vocab_size, settings.grammar_timeout) if "d" in roles else None
-    preparers = None
-    if isinstance(family, VisionFamily) and "e" in roles:
-        preparers = Sandbox(Preparer, (folder, settings.max_image_pixels), min(max(cores // 2, 1), 8))
-    helpers: list[GrammarCompiler | Sandbox] = [helper for helper in (grammars, preparers) if helper]
 
-    try:
-        processor = family.processor(folder) if isinstance(family, VisionFamily) and preparers else None
-        tokenizer = processor.tokenizer if processor else load_tokenizer(folder)
-        vocabulary = Vocabulary(tokenizer.backend_tokenizer)
-        facts = _facts(settings, folder, family, vocabulary, tokenizer.eos_token_id)
+class _Builder:
+    def __init__(
+        self, settings: Settings, folder: Path, roles: str, device: torch.device, on_failure: contextlib.ExitStack
+    ) -> None:
+        """Starts the helper processes first, so that they get ready while the model loads."""
+        self._settings, self._folder, self._roles, self._device = settings, folder, roles, device
+        self._on_gpu = device.type == "cuda"
+        self._pace = _GPU if self._on_gpu else _CPU
+        self._chunks = (settings.prefill_chunk,) * 2 if settings.prefill_chunk else self._pace.chunks
+        self._family = family = family_of(folder)
+        self._processors = load_processors(settings.logits_processor) if "d" in roles else {}
+        self._grammars = self._preparers = self._processor = None
+        if "d" in roles:
+            self._grammars = GrammarCompiler(folder, family.text.vocab_size, settings.grammar_timeout)
+            on_failure.callback(self._grammars.close)
+        if "e" in roles and isinstance(family, VisionFamily):
+            processes = min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
+            self._preparers = Sandbox(Preparer, (folder, settings.max_image_pixels), processes)
+            on_failure.callback(self._preparers.close)
+            self._processor = family.processor(folder)
+        tokenizer = self._processor.tokenizer if self._processor else load_tokenizer(folder)
+        self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+        self._facts = card.model_facts(settings, folder, family, self._vocabulary, tokenizer.eos_token_id)
 
-        tower = model = None
-        if encodes and "e" in roles:
-            tower = encodes.tower(weights, processor)
-            weights.check_all_taken(encodes.tower_weights)
-        if "p" in roles or "d" in roles:
+    def load(self, memory_bytes: int) -> None:
+        """Only the weights that the roles need; the KV pool gets what memory is left."""
+        settings, family, context = self._settings, self._family, self._facts.max_model_len
+        dtype = getattr(torch, settings.dtype.replace("auto", "bfloat16" if self._on_gpu else "float32"))
+        files = [] if settings.load_format == "dummy" else family.files(self._folder)
+        weights = Weights(files, family.renames, dtype, self._device)
+        self._fingerprint = card.fingerprint(self._folder, weights, self._vocabulary)
+        self._pools: dict[PoolName, torch.Tensor] = {}
+        self._tower = self._runner = None
+        if isinstance(family, TowerFamily) and self._roles != "d":
+            self._pools["embeddings"] = pools.embedding_pool(family, weights, context)
+            if "e" in self._roles:
+                self._tower = family.tower(weights, self._processor)
+                weights.check_all_taken(family.tower_weights)
+        if self._roles != "e":
             model = family.decoder(weights)
-            weights.check_all_taken(f"(?!{encodes.tower_weights})" if encodes else "")
+            weights.check_all_taken(f"(?!{family.tower_weights})" if isinstance(family, TowerFamily) else "")
+            room = memory_bytes - weights.bytes_taken() - sum(pool.nbytes for pool in self._pools.values())
+            room -= pools.step_bytes(family, weights, self._chunks[0], settings.max_rows)
+            self._pools["kv"] = kv = pools.kv_pool(settings, model, weights, context, room)
+            padded = self._on_gpu if settings.cuda_graphs is None else settings.cuda_graphs
+            self._runner = Runner(model, kv, self._pools.get("embeddings"), settings.max_rows, padded)
+            self._runner.warm_up()
 
-        pools: dict[PoolName, torch.Tensor] = {}
-        if encodes and ("e" in roles or "p" in roles):
-            pages = pages_for(min(16 * facts.max_model_len, _EMBEDDING_TOKENS)) + 1
-            shape = (pages, PAGE, encodes.planes, family.text.hidden_size)
-            pools["embeddings"] = torch.empty(shape, dtype=dtype, device=device)
-        if model:
-            room = memory_bytes - weights.bytes_taken() - sum(pool.nbytes for pool in pools.values())
-            room -= _working_bytes(settings, family, roles, pace, dtype)
-            pages = _kv_pages(settings, facts, room, math.prod(model.page_shape) * dtype.itemsize, device)
-            torch.cuda.empty_cache()
-            pools["kv"] = torch.empty(pages + 1, *model.page_shape, dtype=dtype, device=device)
-            pools["kv"][0] = 0
-
+    def assemble(self, worker_id: str) -> Worker:
+        settings, family, runner, facts = self._settings, self._family, self._runner, self._facts
         leases = Leases(settings.lease_timeout)
-        transfers = Transfers(worker_id, pools, leases.stamps, settings.lease_timeout)
+        transfers = Transfers(worker_id, self._pools, leases.stamps, settings.lease_timeout)
+        sizes = {name: len(pool) - 1 for name, pool in self._pools.items()}
         kv, embeddings = (
-            Pages(len(pools[name]) - 1 if name in pools else 0, settings.prefix_cache) for name in ("kv", "embeddings")
+            Pages(size, settings.prefix_cache) for size in (sizes.get("kv", 0), sizes.get("embeddings", 0))
         )
         site = Site(worker_id, kv, embeddings, leases, transfers)
-        fingerprint = {
-            "weights": weights.digest() if files else f"dummy on {device.type}",
-            "config": _digest(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode()),
-            "tokenizer": _digest(b"\0".join(vocabulary.pieces)),
-            "dtype": str(dtype),
-            "page_layout": f"{PAGE} tokens, by KV head",
-            "wire": _digest(pb.DESCRIPTOR.serialized_pb),
-        }
-        card = pb.Card(
+
+        roles: list[Role] = []
+        if self._tower:
+            if runs_triton(self._device):
+                towers.warm_up(self._tower, family, self._processor)
+            encode = partial(towers.encode, self._tower, self._pools["embeddings"])
+            roles.append(Encoder(site, self._preparers, encode, *self._pace.towers))
+        if runner and "p" in self._roles:
+            roles.append(Prefill(site, family, Outputs(runner, facts.vocabulary), *self._chunks))
+        if runner and self._grammars:
+            selector = Selector(runner, facts.vocabulary, site.fail)
+            selector.warm_up()
+            draft_rows = self._pace.draft_rows * settings.drafts
+            limits = (settings.max_rows, card.start_token(facts), family.short_context, draft_rows)
+            roles.append(Decode(site, selector, self._vocabulary, self._grammars, self._processors, *limits))
+        for helper in (self._grammars, self._preparers):
+            if helper:
+                helper.wait_ready()
+        own_card = pb.Card(
             peer=transfers.identity(),
-            fingerprint=fingerprint,
+            fingerprint=self._fingerprint,
             model=facts,
             page_tokens=PAGE,
             kv_tokens=kv.total * PAGE,
             embedding_tokens=embeddings.total * PAGE,
         )
-
-        parts: list[Role] = []
-        runner = None
-        if tower:
-            parts.append(Encoder(site, preparers, partial(encode, tower, pools["embeddings"]), *pace.towers))
-        if model:
-            padded = gpu is not None if settings.cuda_graphs is None else settings.cuda_graphs
-            runner = Runner(model, pools["kv"], pools.get("embeddings"), settings.max_rows, padded)
-            runner.warm_up()
-        if runner and "p" in roles:
-            chunks = (settings.prefill_chunk,) * 2 if settings.prefill_chunk else pace.chunks
-            parts.append(Prefill(site, family, Outputs(runner, facts.vocabulary), *chunks))
-        if runner and grammars:
-            selector = Selector(runner, facts.vocabulary, site.fail)
-            selector.warm_up()
-            start = _start_token(facts) if facts.encoder_decoder else None
-            limits = (settings.max_rows, start, family.short_context, pace.draft_rows * settings.drafts)
-            parts.append(Decode(site, selector, vocabulary, grammars, processors, *limits))
-        for helper in helpers:
-            helper.wait_ready()
-    except BaseException as error:
-        for helper in helpers:
-            helper.close()
-        if isinstance(error, torch.OutOfMemoryError):
-            raise StartError(
-                f"{device} is out of memory. Use fewer workers, or a smaller --kv-cache-tokens."
-            ) from error
-        raise
-    gc.freeze()  # a full collection over the libraries' objects would stall a step for a tenth of a second
-    return Worker(card, roles, site, parts, runner, device)
-
-
-def _max_model_len(settings: Settings, family: Family) -> int:
-    if (settings.max_model_len or 0) > family.context:
-        raise StartError(f"--max-model-len {settings.max_model_len} is past the model's context of {family.context}.")
-    return settings.max_model_len or family.context
-
-
-def _facts(settings: Settings, folder: Path, family: Family, vocabulary: Vocabulary, eos: int | None) -> pb.ModelFacts:
-    if (folder / "generation_config.json").exists():
-        generation = GenerationConfig.from_pretrained(folder)
-    else:
-        generation = GenerationConfig.from_model_config(family.config)
-    ends = eos if generation.eos_token_id is None else generation.eos_token_id
-    return pb.ModelFacts(
-        max_model_len=_max_model_len(settings, family),
-        vocabulary=min(len(vocabulary.pieces), family.text.vocab_size),
-        eos_tokens=[ends] if isinstance(ends, int) else ends,
-        image_marker=family.marker if isinstance(family, VisionFamily) else None,
-        generation_config_json=generation.to_json_string(),
-        encoder_decoder=family.config.is_encoder_decoder,
-    )
-
-
-def _start_token(facts: pb.ModelFacts) -> int:
-    stated = json.loads(facts.generation_config_json)
-    start = stated.get("decoder_start_token_id", stated.get("bos_token_id"))
-    if start is None:
-        raise StartError("The checkpoint names no decoder_start_token_id. Add it to generation_config.json.")
-    return start
-
-
-def _working_bytes(settings: Settings, family: Family, roles: str, pace: _Pace, dtype: torch.dtype) -> int:
-    """A generous guess at what a step needs beside weights and pools, the allocator's slack included."""
-    text, tokens = family.text, (settings.prefill_chunk or pace.chunks[0]) + settings.max_rows
-    layers = (
-        2
-        * tokens
-        * (3 * getattr(text, "intermediate_size", 4 * text.hidden_size) + 10 * text.hidden_size)
-        * dtype.itemsize
-    )
-    scores = settings.max_rows * text.vocab_size * 16
-    return layers + scores + (("e" in roles) + 1 << 30 if pace is _GPU else 0)
-
-
-def _kv_pages(settings: Settings, facts: pb.ModelFacts, room: int, page_bytes: int, device: torch.device) -> int:
-    if settings.kv_cache_tokens:
-        return pages_for(settings.kv_cache_tokens)
-    pages = room // page_bytes
-    if device.type == "cpu":  # the cache would in time fill whatever it is given, and the memory is the whole host's
-        pages = min(pages, max((2 << 30) // page_bytes, 4 * pages_for(facts.max_model_len)))
-    if pages < 16:
-        raise StartError(
-            f"The model leaves no room for a KV pool on {device}: it needs {(16 * page_bytes - room) >> 20} MiB more. "
-            "Use fewer workers on this device, a smaller model, or --dtype bfloat16."
-        )
-    return min(pages, 1 << 20)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+        return Worker(own_card, self._roles, site, roles, runner, self._device)

@@ -37,7 +37,7 @@ def is_thin(x: Tensor) -> bool:
 
 
 def _tile(rows: int, outputs: int, inputs: int, gated: bool) -> Tile:
-    return Tile(32, 256, 4, 4, 512)
+    return Tile(32, 128, 4, 5, 512)
 
 
 def thin_linear(

@@ -104,6 +104,8 @@ class Weights:
 
     def digest(self) -> str:
         """Of every tensor's name, shape, and first and last rows: enough to tell two trainings apart, and quick."""
+        if self._dummy:
+            return f"dummy on {self.device.type}"
         digest = hashlib.sha256()
         for name, (file, stored) in sorted(self._stored.items()):
             tensor = file.get_slice(stored)

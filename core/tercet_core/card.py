@@ -1,0 +1,65 @@
+"""What a worker tells routers about its model."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from transformers import GenerationConfig
+
+from tercet_common.errors import StartError
+from tercet_common.settings import Settings
+from tercet_common.vocabulary import Vocabulary
+from tercet_core.models.family import Family, VisionFamily
+from tercet_core.models.weights import Weights
+from tercet_core.pages import PAGE
+from tercet_proto import workers_pb2 as pb
+
+
+def max_model_len(settings: Settings, family: Family) -> int:
+    if (settings.max_model_len or 0) > family.context:
+        raise StartError(f"--max-model-len {settings.max_model_len} is past the model's context of {family.context}.")
+    return settings.max_model_len or family.context
+
+
+def model_facts(
+    settings: Settings, folder: Path, family: Family, vocabulary: Vocabulary, eos: int | None
+) -> pb.ModelFacts:
+    """`eos` is the tokenizer's end token, for a checkpoint that names none."""
+    if (folder / "generation_config.json").exists():
+        generation = GenerationConfig.from_pretrained(folder)
+    else:
+        generation = GenerationConfig.from_model_config(family.config)
+    ends = eos if generation.eos_token_id is None else generation.eos_token_id
+    return pb.ModelFacts(
+        max_model_len=max_model_len(settings, family),
+        vocabulary=min(len(vocabulary.pieces), family.text.vocab_size),
+        eos_tokens=[ends] if isinstance(ends, int) else ends,
+        image_marker=family.marker if isinstance(family, VisionFamily) else None,
+        generation_config_json=generation.to_json_string(),
+        encoder_decoder=family.config.is_encoder_decoder,
+    )
+
+
+def start_token(facts: pb.ModelFacts) -> int | None:
+    """What an encoder-decoder's output grows from."""
+    if not facts.encoder_decoder:
+        return None
+    stated = json.loads(facts.generation_config_json)
+    start = stated.get("decoder_start_token_id", stated.get("bos_token_id"))
+    if start is None:
+        raise StartError("The checkpoint names no decoder_start_token_id. Add it to generation_config.json.")
+    return start
+
+
+def fingerprint(folder: Path, weights: Weights, vocabulary: Vocabulary) -> dict[str, str]:
+    def digest(data: bytes) -> str:
+        return hashlib.sha256(data).hexdigest()[:16]
+
+    return {
+        "weights": weights.digest(),
+        "config": digest(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode()),
+        "tokenizer": digest(b"\0".join(vocabulary.pieces)),
+        "dtype": str(weights.dtype),
+        "page_layout": f"{PAGE} tokens, by KV head",
+        "wire": digest(pb.DESCRIPTOR.serialized_pb),
+    }
