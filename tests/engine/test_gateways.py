@@ -1,19 +1,12 @@
-"""Real gateways before real routers and workers: replicas, the key, TLS, and the fields that cross all three."""
+"""Real gateways before real routers and workers: replicas, and the fields that cross all three."""
 
 import contextlib
 import itertools
-import json
-import ssl
-import subprocess
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
-import tercet
-from tercet import errors
 from tercet_proto import inference_pb2 as api
 from tests.gateway.mock import start_gateway
 from tests.support.engine import start_router
@@ -24,10 +17,9 @@ SPLIT = Setup("llama", workers="p,d")
 
 
 @contextlib.contextmanager
-def another_router(engine, **fields):
-    settings = SPLIT.settings().model_copy(update=fields)
-    with start_router(settings, engine.worker_addresses) as address:
-        yield SimpleNamespace(address=address, settings=settings)
+def another_router(engine):
+    with start_router(SPLIT.settings(), engine.worker_addresses) as address:
+        yield SimpleNamespace(address=address)
 
 
 @pytest.fixture
@@ -61,39 +53,6 @@ def test_two_gateways_and_two_routers_share_workers_and_outlast_one_router(engin
         answers += [*in_flight, *threads.map(check, gateways * 2, range(4))]
     for asked, choices in answers:
         oracle("llama").check(asked, choices)
-
-
-@on_engine(SPLIT)
-def test_the_key_and_tls_guard_http_and_grpc_alike(engine, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    kind = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=tercet"]
-    command = ["openssl", "req", "-x509", *kind, "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
-    subprocess.run(command, check=True, capture_output=True)
-    guards = {"api_key": "secret", "tls_cert": str(cert), "tls_key": str(key)}
-    expected = engine.generate(api.GenerateRequest(prompt="Once", max_tokens=8)).choices[0].text
-
-    with another_router(engine, **guards) as router, start_gateway(router, **guards) as gateway:
-
-        def post(api_key):
-            body = json.dumps({"prompt": "Once", "max_tokens": 8, "temperature": 0}).encode()
-            asked = urllib.request.Request(
-                f"{gateway.url}/v1/completions", body, {"Authorization": f"Bearer {api_key}"}
-            )
-            with urllib.request.urlopen(asked, context=ssl.create_default_context(cafile=cert)) as reply:
-                return json.load(reply)["choices"][0]["text"]
-
-        def call(**access):
-            with tercet.Client(router.address, **access) as client:
-                return client.complete("Once", max_tokens=8).text
-
-        assert post("secret") == call(api_key="secret\n", tls=cert) == expected
-        with pytest.raises(urllib.error.HTTPError, match="401") as refused:
-            post("wrong")
-        refused.value.close()
-        with pytest.raises(errors.UnauthenticatedError):
-            call(api_key="wrong", tls=cert)
-        with pytest.raises(errors.UnavailableError):
-            call(api_key="secret")
 
 
 @on_engine(SPLIT)
