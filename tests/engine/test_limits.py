@@ -8,6 +8,7 @@ import torch
 from tercet_core.models.decoder import Decoder
 from tercet_core.models.vision import Normaliser
 from tercet_decode import selection
+from tercet_decode.grammars import matchers
 from tercet_decode.search import StopStrings
 from tests.support.oracle import oracle
 from tests.support.pictures import picture
@@ -114,3 +115,14 @@ def test_an_image_that_the_tower_has_no_memory_for_fails_alone_and_is_not_cached
         assert "OutOfMemoryError" in calls[0].exception().details()
         oracle(engine.model).check(wide, calls[1].result().choices)
     oracle(engine.model).check(tall, engine.generate(tall).choices)
+
+
+@pytest.mark.parametrize(("limit", "cause"), [("MAX_MASK_SECONDS", "a token"), ("_MOST_STEP_SECONDS", "a step")])
+def test_ebnf_that_turns_slow_after_the_compilers_trial_fails_alone(engine, monkeypatch, limit, cause):
+    monkeypatch.setattr(matchers, limit, -1)
+    neighbour = request([1, 2], width=3, max_tokens=30, grammar={"regex": "[a-z]{99}"})
+    slow = request([5], width=4, grammar={"ebnf": "root ::= [a-z]{99}"})
+    calls = [engine.stub.Generate.future(each) for each in (neighbour, slow)]
+    refusal = calls[1].exception()
+    assert (refusal.code(), f" s {cause}" in refusal.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
+    oracle(engine.model).check(neighbour, calls[0].result().choices)

@@ -44,7 +44,7 @@ class Drafter:
         matcher = matchers.rows[0] if matchers else None
 
         def forced() -> int | None:
-            return matchers.forced_token(matcher, search.pieces) if matchers else None
+            return matchers.forced_token(matcher, search.pieces) if matchers and matcher else None
 
         first = forced()
         for token in self._continuation() if first is None else chain([first], iter(forced, None)):

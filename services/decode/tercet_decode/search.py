@@ -61,6 +61,8 @@ class Search:
         self.prompt = tokens[: len(tokens) - job.resumed]
         self.output = Table(rows)
         self.matchers = Matchers(grammar, rows, list(job.stops.tokens)) if grammar else None
+        self.has_own_rules = bool(job.grammar.ebnf) or '"grammar"' in job.grammar.structural_tag
+        """Whether the grammar has EBNF that the user wrote."""
         self.unmatched = int(job.penalties.HasField("forced_first_token"))
         """How many of the first tokens bypass the grammar."""
         self._stop_strings = StopStrings(job.stops.strings, pieces) if job.stops.strings else None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet_common.errors import InternalError
+from tercet_common.errors import InternalError, InvalidRequestError
 from tercet_core.devices import download, upload
 from tercet_core.kernels.sampling import draw
 from tercet_core.kernels.scores import best, mask, score
@@ -107,7 +107,7 @@ class Selector:
 
     def _constrain(self, groups: Sequence[Group], firsts: Sequence[int], scores: Tensor) -> None:
         """Built-in processors, then registered ones, then the grammar, which thus has the last word."""
-        edits, matchers = Edits(), []
+        edits, matchers, timed = Edits(), [], []
         masked: list[int] = []
         for group, first in zip(groups, firsts, strict=False):
             group.penalties.list_edits(edits, first)
@@ -117,12 +117,25 @@ class Selector:
             if search.processors:
                 self._process(search, scores[first : first + search.rows])
             if search.matchers and search.output.length >= search.unmatched:
-                masked += range(first, first + search.live + len(search.draft))
-                matchers += search.matchers.rows[: search.live] + search.draft_matchers
+                own = search.matchers.rows[: search.live] + search.draft_matchers
+                if search.has_own_rules:
+                    timed.append((search.attempt, search.matchers, own, first))
+                else:
+                    masked += range(first, first + len(own))
+                    matchers += own
+        if not masked and not timed:
+            return
+        count = len(masked) + sum(len(own) for _, _, own, _ in timed)
+        bits = torch.empty(count, self._mask_words(), dtype=torch.int32, pin_memory=scores.is_cuda)
         if masked:
-            bits = torch.empty(len(masked), self._mask_words(), dtype=torch.int32, pin_memory=scores.is_cuda)
-            fill_masks(matchers, bits)
-            mask(scores, upload(np.array(masked), self._device), bits.to(self._device, non_blocking=True))
+            fill_masks(matchers, bits[: len(masked)])
+        for attempt, owner, own, first in timed:
+            try:
+                owner.fill_timed(own, bits[len(masked) :])
+            except InvalidRequestError as error:
+                self._fail(attempt, error)
+            masked += range(first, first + len(own))
+        mask(scores, upload(np.array(masked), self._device), bits.to(self._device, non_blocking=True))
 
     def _mask_words(self) -> int:
         return math.ceil(self._runner.model.width / 32)

@@ -22,6 +22,11 @@ from tercet_proto import inference_pb2
 
 MAX_COMPILED_BYTES = 128 << 20
 MAX_MASK_SECONDS = 0.1
+SLOW_MASKS = 2  # are forgiven
+TOO_SLOW = (
+    f"following it takes more than {MAX_MASK_SECONDS:g} s a token; make it less ambiguous, "
+    "or write its long repeats as a regex"
+)
 _MEMORY_BYTES = 4 << 30
 _TRIAL_STEPS = 24
 # Nothing follows a whole output. Saying so spares every mask the tokens that would run on past its end.
@@ -85,11 +90,8 @@ class Builder:
             start = time.process_time()
             matcher.fill_next_token_bitmask(mask)
             slow += time.process_time() - start > MAX_MASK_SECONDS
-            if slow > 2:
-                raise ValueError(
-                    f"following it takes more than {MAX_MASK_SECONDS:g} s a token; make it less ambiguous, "
-                    "or write its long repeats as a regex"
-                )
+            if slow > SLOW_MASKS:
+                raise ValueError(TOO_SLOW)
             if not len(places := words.nonzero()[0]):
                 if step == 0 and not matcher.is_completed():
                     raise ValueError("no token can begin its output")
