@@ -26,9 +26,10 @@ from pathlib import Path
 
 from numpy.random import default_rng
 
-from bench import load, report, servers
+from bench import report, servers
 from bench.session import Measure, Session, measure_library, prepare
-from bench.workloads import SCALES, SIZES, Workload, choose, make_requests
+from tercet.bench import load
+from tercet.bench.workloads import SCALES, SIZES, Workload, choose, make_requests
 
 _CPU_TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CPU_IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

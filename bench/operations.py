@@ -17,8 +17,8 @@ import aiohttp
 import numpy as np
 import psutil
 
-from bench.load import RefusedError, connect, drive, send
-from bench.workloads import SERVED_NAME, Request, Workload, make_requests
+from tercet.bench.load import RefusedError, connect, drive, send
+from tercet.bench.workloads import SERVED_NAME, Request, Workload, make_requests
 from tercet.cluster import Cluster
 from tercet_common.settings import Settings
 

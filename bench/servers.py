@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.workloads import SERVED_NAME, Workload
+from tercet.bench.workloads import SERVED_NAME, Workload
 
 _GRACE_SECONDS = 8
 # Without these two, vLLM reaches for outside hosts.

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import aiohttp
 import numpy as np
 
-from bench import load
-from bench.workloads import Request, Workload, make_requests
+from tercet.bench import load
+from tercet.bench.workloads import Request, Workload, make_requests
 
 _FIRST = Workload(prompt=8, output=1, clients=1, requests=1)
 _FAILURES = (load.RefusedError, aiohttp.ClientError)

@@ -14,6 +14,7 @@ import typer
 
 from tercet.cluster import Cluster
 from tercet.commands.batch import batch
+from tercet.commands.bench import bench
 from tercet.commands.chat import chat
 from tercet.commands.status import status
 from tercet.config import make_settings, read_config
@@ -103,7 +104,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, chat, status, batch):
+for command in (serve, chat, status, batch, bench):
     app.command()(command)
 
 

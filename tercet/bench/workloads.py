@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from bench.articles import article
+from tercet.bench.articles import article
 
 SERVED_NAME = "bench"
 SIZES = ("prompt", "output", "clients", "requests", "beams", "samples", "images", "side")
@@ -126,13 +126,13 @@ class Request(NamedTuple):
     body: bytes
 
 
-def make_requests(work: Workload | None, rng: np.random.Generator) -> list[Request]:
+def make_requests(work: Workload | None, rng: np.random.Generator, model: str = SERVED_NAME) -> list[Request]:
     """Every prompt and image is new, so that no cache answers for the server."""
-    return [_request(work, rng) for _ in range(work.requests)] if work else []
+    return [_request(work, rng, model) for _ in range(work.requests)] if work else []
 
 
-def _request(work: Workload, rng: np.random.Generator) -> Request:
-    body: dict[str, Any] = {"model": SERVED_NAME, "max_tokens": work.output, "ignore_eos": not work.guided}
+def _request(work: Workload, rng: np.random.Generator, model: str) -> Request:
+    body: dict[str, Any] = {"model": model, "max_tokens": work.output, "ignore_eos": not work.guided}
     if work.beams > 1:
         body |= {"use_beam_search": True, "n": work.beams, "temperature": 0}
     else:

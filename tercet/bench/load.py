@@ -6,12 +6,12 @@ import json
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
 
-from bench.workloads import Request, Workload
+from tercet.bench.workloads import Request, Workload
 
 
 class RefusedError(Exception):
@@ -30,13 +30,34 @@ class Reply:
     arrivals: list[float] = field(default_factory=list)  # since the request was sent
 
 
-def connect(port: int) -> aiohttp.ClientSession:
+class Promise(NamedTuple):
+    """What a request must meet to count towards goodput. One that is not streamed is held to the sum."""
+
+    first_token_ms: float
+    gap_ms: float
+
+    def kept(self, reply: Reply, tokens: int) -> bool:
+        if reply.arrivals and 1e3 * reply.arrivals[0] > self.first_token_ms:
+            return False
+        first = 1e3 * reply.arrivals[0] if reply.arrivals else self.first_token_ms
+        return 1e3 * reply.seconds <= first + self.gap_ms * tokens
+
+
+def connect(server: int | str, api_key: str | None = None) -> aiohttp.ClientSession:
+    """`server` is a URL, or a port on this host."""
     return aiohttp.ClientSession(
-        f"http://127.0.0.1:{port}",
+        f"http://127.0.0.1:{server}" if isinstance(server, int) else server.rstrip("/").removesuffix("/v1"),
         connector=aiohttp.TCPConnector(limit=0, force_close=True),  # some servers drop a connection after a stream
-        headers={"Content-Type": "application/json"},
+        headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
         timeout=aiohttp.ClientTimeout(),
     )
+
+
+async def model_name(http: aiohttp.ClientSession) -> str:
+    async with http.get("/v1/models") as response:
+        if response.status != 200:
+            raise RefusedError(response.status, await response.text())
+        return (await response.json())["data"][0]["id"]
 
 
 async def send(http: aiohttp.ClientSession, request: Request) -> Reply:
@@ -94,7 +115,7 @@ async def drive(http: aiohttp.ClientSession, requests: Sequence[Request], client
 
 
 async def measure(
-    http: aiohttp.ClientSession, work: Workload, requests: Sequence[Request], beside: Sequence[Request]
+    http: aiohttp.ClientSession, work: Workload, requests: Sequence[Request], beside: Sequence[Request], promise: Promise | None = None
 ) -> dict[str, float]:
     async with _tasks() as group:
         others = group.create_task(drive(http, beside, work.beside.clients if work.beside else 0))
@@ -112,7 +133,9 @@ async def measure(
         starts = ["".join(reply.text.split())[:9] for reply in replies]
         figures["grammar_held"] = np.mean([bool(start) and '{"notes":'.startswith(start) for start in starts])
     if firsts := [reply.arrivals[0] for reply in replies if reply.arrivals]:
-        figures["first_token_p50_ms"] = 1e3 * np.median(firsts)
+        figures["first_token_p50_ms"], figures["first_token_p99_ms"] = 1e3 * np.percentile(firsts, [50, 99])
+    if promise:
+        figures["goodput_per_s"] = sum(promise.kept(reply, work.output) for reply in replies) / wall
     if gaps := [gap for reply in replies for gap in np.diff(reply.arrivals)]:
         figures["gap_p50_ms"], figures["gap_p99_ms"] = 1e3 * np.percentile(gaps, [50, 99])
     if beside:
