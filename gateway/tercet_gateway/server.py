@@ -9,11 +9,11 @@ from contextlib import aclosing, contextmanager
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tercet_common.settings import Settings
@@ -104,15 +104,21 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter) or self._stop.is_set()
 
 
-def _application(settings: Settings, routers: Routers, images: Images) -> Starlette:
+def _application(settings: Settings, routers: Routers, images: Images) -> ASGIApp:
     routes = [
         Route(path, Endpoint(handler, settings, routers, images, needs_key=path not in _PROBES), methods=[method])
         for method, path, handler in _ROUTES
     ]
-    cors = Middleware(CORSMiddleware, settings.cors_origin, allow_methods=["*"], allow_headers=["*"])
-    return Starlette(
-        routes=routes, middleware=[cors] if settings.cors_origin else [], exception_handlers={HTTPException: _no_route}
-    )
+    posts = {("POST", route.path): route.app for route in routes if route.methods == {"POST"}}
+    others = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+
+    async def application(scope: Scope, receive: Receive, send: Send) -> None:
+        """Streams go around Starlette, which would pass each token through two wrappers."""
+        await posts.get((scope["method"], scope["path"]), others)(scope, receive, send)
+
+    if not settings.cors_origin:
+        return application
+    return CORSMiddleware(application, settings.cors_origin, allow_methods=["*"], allow_headers=["*"])
 
 
 async def _no_route(request: Request, error: Exception) -> JSONResponse:
