@@ -22,7 +22,9 @@ _COLUMNS = {
 
 def bench(
     workloads: Annotated[list[str], typer.Argument(help="Such as single, batch, prefill, json, beam4, image or all.")],
-    url: Annotated[str, typer.Option(help="Any OpenAI-compatible server.")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str, typer.Option(envvar="TERCET_URL", help="Any OpenAI-compatible server.")
+    ] = "http://127.0.0.1:8000",
     scale: Annotated[Literal["cpu", "gpu"], typer.Option(help="Small sizes, or sizes for an 8B model.")] = "cpu",
     first_token_ms: Annotated[float, typer.Option(min=0, help="Goodput counts requests that start this soon")] = 2000,
     gap_ms: Annotated[float, typer.Option(min=0, help="and then take at most this long a token.")] = 100,
