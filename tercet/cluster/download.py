@@ -9,6 +9,7 @@ from tercet_common.errors import StartError
 from tercet_common.settings import Settings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -23,15 +24,17 @@ def fetch_model(settings: Settings, progress: Callable[[str], None]) -> Path:
     folder = _snapshot(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
     if settings.load_format == "dummy":
         return folder
+    if _read(folder / "config.json").get("model_type") == "phi4_multimodal":  # without it, images would be misread
+        _snapshot(name, allow_patterns=["vision-lora/adapter_*"], revision=folder.name)
     files = set(_read(folder / _INDEX)["weight_map"].values()) if (folder / _INDEX).exists() else {_WEIGHTS}
-    if all((folder / file).exists() for file in files):
+    if (folder / _WEIGHTS).exists() or all((folder / file).exists() for file in files):
         return folder
 
     from tercet.compose import check_model  # slow to import, but far quicker than a download in vain
 
     check_model(settings, folder)
     progress(f"Downloading the weights of {name}")
-    return _snapshot(name, allow_patterns=sorted(files), revision=folder.name)
+    return _snapshot(name, allow_patterns=[*sorted(files | {_WEIGHTS}), _NAMED_TEMPLATES], revision=folder.name)
 
 
 def has_encoder(folder: Path) -> bool:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _CGROUPS = Path("/sys/fs/cgroup")
 _CGROUP_FILES = [
     ("memory.max", "memory.current", "memory.stat"),
@@ -31,15 +32,22 @@ def free_on_gpus() -> list[int]:
 
 
 def _ask_the_driver() -> None:
+    """It sees the GPUs that CUDA_VISIBLE_DEVICES leaves, in the order in which torch does."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return
     count = ctypes.c_int()
-    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+    if error := cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        if error != _NO_DEVICE:
+            name = ctypes.c_char_p(b"")
+            cuda.cuGetErrorName(error, ctypes.byref(name))
+            cause = f"{error} {(name.value or b'').decode()}".strip()
+            print(f"The CUDA driver does not start (error {cause}), so Tercet will use the CPU.", file=sys.stderr)
         return
-    for gpu in range(count.value):
-        context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    for number in range(count.value):
+        gpu, context, free, total = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+        cuda.cuDeviceGet(ctypes.byref(gpu), number)
         if not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu):  # one that is full or taken has 0 free
             cuda.cuCtxSetCurrent(context)
             cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))

@@ -17,8 +17,10 @@ from tercet_common.errors import StartError
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    """As in transformers, a single file goes before an index, which saving over a sharded model leaves behind."""
+    index, names = folder / "model.safetensors.index.json", {"model.safetensors"}
+    if index.exists() and not (folder / "model.safetensors").exists():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
     for name in names:
         if not (folder / name).exists():
             raise StartError(f"{folder} has no {name}. Tercet loads safetensors; --load-format dummy needs no weights.")
