@@ -129,7 +129,9 @@ class Decoder(LanguageModel):
         self.heads = heads_of(config)
         self.depth, self.hidden, self.width = config.num_hidden_layers, config.hidden_size, config.vocab_size
         own, kinds = weights.under(body), getattr(config, "layer_types", None) or [None] * self.depth
-        self._table = own.take("embed_tokens.weight", self.width, self.hidden)
+        copies = [f"{body}.embed_tokens.weight", *["lm_head.weight"] * tied]
+        table = next(filter(weights.has, copies), copies[0])  # a checkpoint may keep either of two tied weights
+        self._table = weights.take(table, self.width, self.hidden)
         # transformers rounds the scale to the model's precision, and so did training.
         self._token_scale = traits.token_scale and torch.tensor(traits.token_scale, dtype=weights.dtype).item()
         self._rotaries = {
@@ -137,7 +139,7 @@ class Decoder(LanguageModel):
         }
         self._layers = [Layer(config, own.under(f"layers.{i}"), traits, kinds[i]) for i in range(self.depth)]
         self._norm = Norm(own.take("norm.weight", self.hidden), config.rms_norm_eps)
-        shared = tied and not weights.has("lm_head.weight")
+        shared = tied and (table == "lm_head.weight" or not weights.has("lm_head.weight"))
         self._head = Linear(self._table if shared else weights.take("lm_head.weight", self.width, self.hidden))
 
     def forward(self, step: Step) -> Tensor:

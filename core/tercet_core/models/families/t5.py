@@ -12,6 +12,13 @@ from tercet_core.models.blocks import GatedMLP, Linear, check_activation
 from tercet_core.models.seq2seq import Block, Function, Seq2SeqDecoder, Seq2SeqFamily, Stack, Sublayer
 from tercet_core.models.weights import Weights
 
+_TABLES = ("shared.weight", "decoder.embed_tokens.weight", "encoder.embed_tokens.weight")
+
+
+def _table(weights: Weights) -> str:
+    """A checkpoint keeps any of the tied copies."""
+    return next(filter(weights.has, _TABLES), _TABLES[0])
+
 
 class T5(Seq2SeqFamily):
     architectures = ("T5ForConditionalGeneration", "T5WithLMHeadModel")
@@ -23,7 +30,7 @@ class T5(Seq2SeqFamily):
 
     def decoder(self, weights: Weights) -> Seq2SeqDecoder:
         config = self.config
-        name = "lm_head.weight" if weights.has("lm_head.weight") else "shared.weight"
+        name = "lm_head.weight" if weights.has("lm_head.weight") else _table(weights)
         scale = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
         head = Linear(weights.take(name, config.vocab_size, config.d_model) * scale)
         weights.skip("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight")
@@ -31,8 +38,8 @@ class T5(Seq2SeqFamily):
 
     def stack(self, weights: Weights, decoder: bool) -> Stack:
         config, own = self.config, weights.under("decoder" if decoder else "encoder")
-        table = weights.take("shared.weight", config.vocab_size, config.d_model)
-        own.skip("embed_tokens.weight")
+        table = weights.take(_table(weights), config.vocab_size, config.d_model)
+        weights.skip(*_TABLES)
         buckets, most = config.relative_attention_num_buckets, config.relative_attention_max_distance
         learned = own.take("block.0.layer.0.SelfAttention.relative_attention_bias.weight", buckets, config.num_heads)
         by_distance = T5Attention._relative_position_bucket(-torch.arange(-most, most + 1), not decoder, buckets, most)
