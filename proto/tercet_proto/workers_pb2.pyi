@@ -126,14 +126,16 @@ class Signal(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., sender: _Optional[str] = ..., receiver: _Optional[str] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., described: _Optional[_Union[Described, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., kv_offer: _Optional[_Union[Offer, _Mapping]] = ..., embedding_offer: _Optional[_Union[Offer, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., prompt_scores: _Optional[_Union[PromptScores, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
 
 class Describe(_message.Message):
-    __slots__ = ("images", "options_json", "cache_salt")
+    __slots__ = ("images", "options_json", "cache_salt", "priority")
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     images: _containers.RepeatedCompositeFieldContainer[_inference_pb2.Image]
     options_json: str
     cache_salt: str
-    def __init__(self, images: _Optional[_Iterable[_Union[_inference_pb2.Image, _Mapping]]] = ..., options_json: _Optional[str] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    priority: int
+    def __init__(self, images: _Optional[_Iterable[_Union[_inference_pb2.Image, _Mapping]]] = ..., options_json: _Optional[str] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Described(_message.Message):
     __slots__ = ("images",)
@@ -232,12 +234,14 @@ class Prefill(_message.Message):
     def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., encoder: _Optional[str] = ..., pages_present: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Embed(_message.Message):
-    __slots__ = ("images", "source")
+    __slots__ = ("images", "source", "priority")
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     images: _containers.RepeatedScalarFieldContainer[int]
     source: ImageLayout
-    def __init__(self, images: _Optional[_Iterable[int]] = ..., source: _Optional[_Union[ImageLayout, _Mapping]] = ...) -> None: ...
+    priority: int
+    def __init__(self, images: _Optional[_Iterable[int]] = ..., source: _Optional[_Union[ImageLayout, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("pages", "index", "lease", "handoff")

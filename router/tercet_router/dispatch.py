@@ -42,7 +42,7 @@ class Dispatcher:
         """Tickets that no worker can take, and since when."""
         self.last_attempts = Gate(1)
         """Requests on their last attempt take turns, so that one that kills workers takes no other with it."""
-        self.decoded_images = Gate(_DECODED_AHEAD)
+        self.decoded_images = Gate(_DECODED_AHEAD, spare=_DECODED_AHEAD // 4)
         self._members = members
         self._links: dict[str, Link] = {}
         self._tickets: dict[Ticket, float] = {}
@@ -144,6 +144,7 @@ class Dispatcher:
         if reports.HasField("status"):
             state, link.status = link.status.state, reports.status
             if link.status.state != state:
+                self._last_loss = self._now  # one that drains takes no more attempts
                 self._survey()
         for signal in reports.signals:
             ticket = attempts.get(signal.attempt)

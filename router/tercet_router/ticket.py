@@ -37,8 +37,9 @@ class Ticket:
         self.prompt_logprobs: Sequence[api.Logprob] = ()
         self.attempt: Attempt | None = None
         self.image_bytes = 0
+        self.priority = 0
+        self.arrival = time.time()
         self._dispatcher = dispatcher
-        self._arrival = time.time()
         self._describe: pb.Describe | None = None
         self._layouts: Sequence[pb.ImageLayout] | None = None
         self._job: pb.Job | None = None
@@ -60,14 +61,14 @@ class Ticket:
 
     async def describe(self, describe: pb.Describe) -> Sequence[pb.ImageLayout]:
         self._dispatcher.admit_images(self, sum(len(image.data) for image in describe.images))
-        self._describe = describe
+        self._describe, self.priority = describe, describe.priority
         self.advance()
         await self._until(lambda: self._layouts is not None)
         return self._layouts or ()
 
     async def start(self, job: pb.Job) -> None:
         """Return once a decode worker has accepted the job."""
-        job.prompt.arrival = self._arrival
+        job.prompt.arrival, self.priority = self.arrival, job.prompt.priority
         self._job = job
         self._most_unread = MOST_UNREAD * max(job.n, 1)
         self.advance()

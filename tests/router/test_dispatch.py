@@ -231,6 +231,21 @@ async def test_the_wait_for_a_replacement_has_a_deadline():
 
 
 @in_a_loop
+async def test_an_old_request_that_must_leave_a_draining_worker_gets_the_whole_wait():
+    wired = Wired("pd0", recovery_timeout=5)
+    task = wired.ask([2])
+    await wired.run(2)
+    wired.dispatcher.tick(100)
+    wired.toys["pd0"].state = "draining"
+    wired.toys["pd0"].give_up(*wired.toys["pd0"].holds, pb.Failed.PREEMPTED)
+    await wired.run(2)
+    wired.dispatcher.tick(104)
+    wired.join("pd1")
+    await wired.run()
+    assert task.result() == expected([2])
+
+
+@in_a_loop
 async def test_a_draining_worker_finishes_its_requests_and_gets_no_more():
     wired = Wired("pd0", "pd1")
     first = wired.ask([2])
@@ -266,6 +281,21 @@ async def test_only_so_many_images_are_decoded_before_they_have_pages():
     assert 0 < len(wired.toys["e0"].holds) < 50
     await wired.run(80)
     assert all(task.result() == expected([1]) for task in asked)
+
+
+@in_a_loop
+async def test_urgent_images_pass_those_that_wait_to_be_decoded():
+    wired = Wired("e0", "pd0", images=True)
+    asked = [wired.ask([1], image=b"crowd") for _ in range(200)]
+    asked += [wired.ask([1], image=b"urgent", priority=-1) for _ in range(40)]
+    await asyncio.sleep(0)
+    wired.order("e0")
+    assert 48 < len(wired.toys["e0"].holds) <= 60
+    await wired.run(80)
+    assert all(task.result() == expected([1]) for task in asked)
+    seen = [signal.describe.images[0].data for signal in wired.toys["e0"].heard if signal.HasField("describe")]
+    assert seen == [b"crowd"] * 48 + [b"urgent"] * 40 + [b"crowd"] * 152
+    wired.assert_clean()
 
 
 @in_a_loop

@@ -155,12 +155,13 @@ class Wired:
         assert self.dispatcher.registry.get_sample_value("tercet_requests_open") == 0
 
 
-async def ask(dispatcher, prompt, max_tokens=8, n=1, image=None, salt="", pause=None):
+async def ask(dispatcher, prompt, max_tokens=8, n=1, image=None, salt="", pause=None, priority=0):
     """The tokens of each choice. After the first ones it waits for the event `pause`."""
     answer, ends = [[] for _ in range(n)], 0
     with dispatcher.open("test") as ticket:
-        layouts = await ticket.describe(pb.Describe(images=[api.Image(data=image)])) if image else []
-        prompt = pb.Prompt(tokens=prompt, images=layouts, cache_salt=salt)
+        describe = pb.Describe(images=[api.Image(data=image)], priority=priority)
+        layouts = await ticket.describe(describe) if image else []
+        prompt = pb.Prompt(tokens=prompt, images=layouts, cache_salt=salt, priority=priority)
         await ticket.start(pb.Job(prompt=prompt, max_tokens=max_tokens, n=n))
         async for reports in ticket:
             for report in reports:
