@@ -126,3 +126,10 @@ def test_ebnf_that_turns_slow_after_the_compilers_trial_fails_alone(engine, monk
     refusal = calls[1].exception()
     assert (refusal.code(), f" s {cause}" in refusal.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True)
     oracle(engine.model).check(neighbour, calls[0].result().choices)
+
+
+def test_the_error_for_a_broken_image_says_which_one_it_is(engine):
+    with pytest.raises(grpc.RpcError) as refusal:
+        engine.generate(request(picture(1), picture(2)[:60], picture(3)))
+    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert refusal.value.details().startswith("Image 2 of 3: the image is")

@@ -77,6 +77,8 @@ class Encoder(Role):
                 return self._site.when_done(future, partial(self._collect, attempt, futures, layouts))
             if isinstance(error := future.exception(), TimeoutError):
                 error = InvalidRequestError(f"An image took over {_PREPARE_SECONDS} s to decode. Send a smaller one.")
+            if isinstance(error, InvalidRequestError) and not error.field and len(futures) > 1:
+                error = InvalidRequestError(f"Image {len(layouts) + 1} of {len(futures)}: {error}")
             if error:
                 return self._site.fail(attempt, error)
             layouts.append(pb.ImageLayout.FromString(future.result()[0]))
