@@ -1,6 +1,7 @@
 """However `tercet serve` ends, it leaves nothing behind."""
 
 import contextlib
+import functools
 import ipaddress
 import json
 import os
@@ -26,7 +27,10 @@ class Command:
     def __init__(self, stack, log, *arguments, under=()):
         command = [*under, sys.executable, "-m", "tercet", "serve", "--port", "0", "--grpc-port", "0", *arguments]
         output = stack.enter_context(log.open("w"))
-        self.process = psutil.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+        self.process = psutil.Popen(
+            command, stdout=output, stderr=output, start_new_session=True, preexec_fn=heed_ctrl_c
+        )
         self.log, self.processes, self.files = log, {self.process}, set()
         stack.callback(self._kill)
 
