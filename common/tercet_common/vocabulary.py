@@ -9,15 +9,20 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level tokenizers write the other bytes as the characters from U+0100 on.
 _TO_LATIN_1 = {256 + place: byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+# These name GPT2Tokenizer, which would split text by GPT-2's pattern instead of their own. So do their twins that were
+# written for code of their own, under types that transformers does not know.
+_MISNAMED = ("phi4_multimodal", "hyperclovax_vision_v2")
 
 
 def load_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer for a checkpoint, none of whose code is run."""
-    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-    # A config that was written for such code can trip transformers up, and says nothing about the tokenizer.
-    known = PreTrainedConfig.get_config_dict(folder)[0].get("model_type") in CONFIG_MAPPING
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, config=None if known else PreTrainedConfig())
+    kind = PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
+    if kind not in CONFIG_MAPPING or kind in _MISNAMED:
+        return PreTrainedTokenizerFast.from_pretrained(folder)  # tokenizer.json as it is
+    # Where mistral-common is installed, it would take over Mistral's checkpoints, and has no `backend_tokenizer`.
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
 
 
 class Vocabulary:
