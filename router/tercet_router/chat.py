@@ -33,6 +33,7 @@ class ChatRenderer:
         self._calls = find_call_format(template)
         self._thinking = find_thinking(template)
         self._image_marker = "" if image_marker is None else tokenizer.name(image_marker)
+        self._image_part = template.image_part(self._image_marker) if self._image_marker else None
         controls = tokenizer.vocabulary.special | ({image_marker} if image_marker is not None else set())
         self._escape = tokenizer.escaper(controls)
         # Tokens such as Qwen's <think> are not special, and the model's own turns and instructions may hold them.
@@ -109,11 +110,11 @@ class ChatRenderer:
         texts = [escape("".join(run)) for run in runs]
         if len(texts) > 1 and not self._image_marker:
             raise InvalidRequestError("This model takes no images.", "messages")
-        if len(texts) == 1 or not self._template.knows_images:
+        if len(texts) == 1 or not self._image_part:
             return self._image_marker.join(texts)
         parts: list[Message] = []
         for text in texts:
-            parts += [{"type": "text", "text": text}, {"type": "image"}] if text else [{"type": "image"}]
+            parts += [{"type": "text", "text": text}, self._image_part] if text else [self._image_part]
         return parts[:-1]
 
     def _escaped(self, value: Any) -> Any:

@@ -12,6 +12,7 @@ Message = dict[str, Any]
 # For an encoder-decoder without a template: the messages' texts, one after the other.
 TEXTS_ONLY = "{{ messages | map(attribute='content') | join('\\n') }}"
 _ROLES = ("system", "user", "assistant")
+_IMAGE_PARTS: list[Message] = [{"type": "image"}, {"type": "image_url", "image_url": {"url": ""}}]
 
 
 def find_template(settings: Settings, folder: Path, pretrained: Any) -> str | dict[str, str] | None:
@@ -53,9 +54,13 @@ class ChatTemplate:
                 self._wants_parts.add(role)
             if role == "system":
                 self.knows_system = as_string or as_parts
-        self.knows_images = "'type'" not in (
-            self.attempt([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "x"}]}]) or "'type'"
-        )
+
+    def image_part(self, marker: str) -> Message | None:
+        """The part for which the template writes an image's marker. None if the marker must come in the text."""
+        for part in _IMAGE_PARTS:
+            if marker in self.attempt([{"role": "user", "content": [part, {"type": "text", "text": "x"}]}]):
+                return part
+        return None
 
     def _shows(self, role: str, parts: bool) -> bool:
         messages: list[Message] = [

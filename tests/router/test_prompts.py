@@ -207,6 +207,20 @@ def test_each_marker_gives_way_to_its_image_and_a_typed_marker_stays_text(smolvl
     assert raw.tokens == [49190] and not raw.images
 
 
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("image", "a[<image>]b"), ("image_url", "a[<image>]b"), ("audio", "a<image>b")]
+)
+def test_an_image_is_given_as_the_part_that_the_template_knows_or_else_as_text(templated, kind, expected):
+    """HyperCLOVAX's templates look for image_url, and drop a part of another type."""
+    source = (
+        "{% for m in messages %}{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}"
+        "{% elif part.type == 'KIND' %}[<image>]{% endif %}{% endfor %}{% endfor %}"
+    )
+    front, tokenizer = templated(source.replace("KIND", kind), SMOLVLM, image_marker=49190)
+    front.recorder.layouts = [pb.ImageLayout(tokens=[49190])]
+    assert front.tokens(chat(message("user", "a", b"1", "b"))) == tokenizer.encode(expected)
+
+
 def test_blank_lines_around_an_image_merge_with_the_text_beside_it(templated):
     source = "{% for m in messages %}{{ m.content }}{% endfor %}"
     front, tokenizer = templated(source, SMOLVLM, image_marker=49190)
