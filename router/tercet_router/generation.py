@@ -149,7 +149,10 @@ class Generator:
         layouts: Sequence[workers.ImageLayout] = ()
         if chat and chat.images:
             describe = workers.Describe(
-                images=chat.images, options_json=request.chat.image_options_json, cache_salt=request.cache_salt
+                images=chat.images,
+                options_json=request.chat.image_options_json,
+                cache_salt=request.cache_salt,
+                priority=request.priority,
             )
             try:
                 layouts = await ticket.describe(describe)

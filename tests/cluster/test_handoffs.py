@@ -14,6 +14,7 @@ from PIL import Image
 from tercet_core.leases import Leases
 from tercet_core.pages import Pages
 from tercet_core.transfer import Transfers
+from tercet_encoder.encoder import Encoder
 from tercet_proto import inference_pb2 as api
 from tercet_router.ticket import Ticket
 from tests.support.harm import mixed_request, outcome, retries, until
@@ -173,6 +174,19 @@ def test_an_urgent_request_overtakes_the_queue(engine):
     assert sum(call.done() for call in calls) < 6
     oracle(engine.model).check(urgent, response.choices)
     assert all(call.result(120).usage.completion_tokens == 200 for call in calls)
+
+
+@on_engine(SPLIT)
+def test_an_urgent_image_is_encoded_before_those_that_wait(engine, monkeypatch):
+    queues = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "_begin", lambda encoder, room: queues.append(list(encoder._queue)))
+        calls = [engine.stub.Generate.future(request(picture(seed))) for seed in range(2000, 2008)]
+        until(lambda: queues and len(queues[-1]) == 8)
+        calls.append(engine.stub.Generate.future(request(picture(2008), priority=-1)))
+        until(lambda: len(queues[-1]) == 9)
+    assert [wanted.priority for wanted in queues[-1]] == [-1] + [0] * 8
+    assert all(call.result(60).choices for call in calls)
 
 
 @on_engine(TINY[0])

@@ -1,5 +1,6 @@
 """The encoder's scheduler: which images go through the tower together, and how much of that work a step gets."""
 
+import bisect
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class _Wanted:
     receiver: str
     layout: pb.ImageLayout
     picture: Picture
+    priority: int
     alone: bool = False  # it was in a run that failed
     ended: bool = False
 
@@ -87,15 +89,16 @@ class Encoder(Role):
     def on_embed(self, signal: pb.Signal) -> None:
         if signal.embed.HasField("source"):
             source = signal.embed.source
-            self._queue.append(_Wanted(signal.attempt, 0, signal.sender, source, Picture(np.array(source.tokens), "")))
-            return
+            return self._want(signal, 0, source, Picture(np.array(source.tokens), ""))
         if not (futures := self._prepared.pop(signal.attempt, None)):
             return
         for index in signal.embed.images:
             layout, picture = futures[index].result()
-            self._queue.append(
-                _Wanted(signal.attempt, index, signal.sender, pb.ImageLayout.FromString(layout), picture)
-            )
+            self._want(signal, index, pb.ImageLayout.FromString(layout), picture)
+
+    def _want(self, signal: pb.Signal, index: int, layout: pb.ImageLayout, picture: Picture) -> None:
+        wanted = _Wanted(signal.attempt, index, signal.sender, layout, picture, signal.embed.priority)
+        bisect.insort(self._queue, wanted, key=lambda other: other.priority)
 
     def launch(self, batch: Batch, hidden: Any) -> bool:
         budget = self._budgets[batch.decoding > 0]

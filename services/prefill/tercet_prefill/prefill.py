@@ -130,7 +130,8 @@ class Prefill(Role):
         prompt.pages, prompt.missing = pages, missing
         prompt.cached = prompt.computed = cached * PAGE
         if images:
-            embed = pb.Embed(images=missing, source=images[0] if self._is_source else None)
+            source = images[0] if self._is_source else None
+            embed = pb.Embed(images=missing, source=source, priority=order.prompt.priority)
             site.send(prompt.attempt, order.encoder, embed=embed)
         return True
 
