@@ -1,7 +1,6 @@
 """Building a worker out of its roles."""
 
 import contextlib
-import gc
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -75,7 +74,6 @@ def build_worker(
             message = f"{device} is out of memory. Use fewer workers, or a smaller --kv-cache-tokens."
             raise StartError(message) from error
         on_failure.pop_all()
-    gc.freeze()  # a full collection over the libraries' objects would stall a step for a tenth of a second
     return worker
 
 

@@ -1,6 +1,7 @@
 """The `cluster` and `engine` fixtures. tests/support/served.py shows how to ask for them."""
 
 import contextlib
+import gc
 
 import pytest
 
@@ -37,8 +38,9 @@ class _Shared:
             raise
 
     def close(self):
-        self.name = None
+        self.name = self.served = None
         self.stack.close()
+        gc.collect()  # a worker in this process holds its model in a cycle
 
 
 @pytest.fixture(scope="session")

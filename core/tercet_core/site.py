@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -65,6 +66,7 @@ class Site:
         self.finished_elsewhere: deque[Callable[[], None]] = deque()
         self.alarm = os.eventfd(0, os.EFD_NONBLOCK)
         """Readable when another thread has something for the step loop."""
+        weakref.finalize(self, os.close, self.alarm)
 
     def send(self, attempt: int, receiver: str, **kind: Any) -> None:
         signal = pb.Signal(attempt=attempt, sender=self.id, receiver=receiver, **kind)

@@ -84,6 +84,7 @@ class Transfers:
                 pass
             else:
                 if order is None:
+                    del self._agent  # which closes its connections, before the pools can go
                     return
                 order()
             while self._waiting and len(self._active) < _MOST_READS:

@@ -19,7 +19,7 @@ from tercet_core.site import Role, Site
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 
-_IDLE_SECONDS = 0.1
+_IDLE_MS = 100
 _OPENING = ("describe", "job", "prefill", "embed")
 
 
@@ -58,12 +58,15 @@ class Worker:
             torch.cuda.set_device(self._device)
         if self._runner:
             self._runner.beat = port.beat
+        wakers = select.poll()
+        for waker in (port.fileno(), self._site.alarm):
+            wakers.register(waker, select.POLLIN)
         try:
             while self._router_of or not self._draining:
                 port.beat()
                 self._listen()
                 if not self._step():
-                    select.select([port.fileno(), self._site.alarm], [], [], _IDLE_SECONDS)
+                    wakers.poll(_IDLE_MS)
                     with contextlib.suppress(BlockingIOError):
                         os.eventfd_read(self._site.alarm)
             self._report()

@@ -143,6 +143,7 @@ class Worker(Service):
         settings, seat = self._plan.settings, self._seat
         worker_id = f"{seat.name}-{secrets.token_hex(3)}"
         worker = build_worker(settings, self._plan.folder, worker_id, seat.roles, seat.gpu, seat.memory_bytes)
+        gc.freeze()  # a full collection over the model's and tokenizer's objects would stall a step
         port = Port(worker.card, "127.0.0.1", settings.freeze_timeout)
         self._stop = worker.drain
         self._address.set_result(port.address)

@@ -3,7 +3,6 @@ crash. Only the model, the network and the clock are stand-ins."""
 
 import asyncio
 import collections
-import os
 import random
 from types import SimpleNamespace
 
@@ -101,7 +100,6 @@ class World:
         """The router learns of it later, and the replacement comes later still."""
         if self.hosts:
             host = self.hosts.pop(self.random.choice(sorted(self.hosts)))
-            os.close(host.site.alarm)
             later.append(lambda: (self.dispatcher.lost(host.link), later.append(lambda: self.start(host.link.roles))))
 
     def moves(self):
@@ -197,7 +195,6 @@ async def simulate(seed):
         if not task.cancelled():
             task.result()
     for host in world.hosts.values():
-        os.close(host.site.alarm)
         status = host.link.status
         assert (status.requests, status.pages_held, status.leases, host.site.freeing, host.link.load) == (0,) * 5
     samples = world.dispatcher.retries.collect()[0].samples
