@@ -46,5 +46,6 @@ def kv_pool(settings: Settings, model: LanguageModel, weights: Weights, context:
         pages = min(pages, max(_CPU_BYTES // page_bytes, 4 * pages_for(context)))
     torch.cuda.empty_cache()
     pool = torch.empty(pages + 1, *model.page_shape, dtype=weights.dtype, device=weights.device)
-    pool[0] = 0
+    # Host memory is slow at its first touch, so the pages that go out first are touched now and not in a request.
+    pool[: 1 + _CPU_BYTES // page_bytes * pool.is_cpu] = 0
     return pool

@@ -31,6 +31,13 @@ def test_the_photo_shows_a_cat(cluster):
 
 
 @on_make_run
+def test_the_readmes_example_sees_the_cat(cluster, monkeypatch):
+    monkeypatch.chdir(EXAMPLES.parent)
+    [code] = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
+    assert "cat" in run("-c", code.replace("http://127.0.0.1:8000", cluster.http_url)).lower()
+
+
+@on_make_run
 def test_the_tool_loop_makes_a_call_and_then_answers(cluster):
     call, answer = run(EXAMPLES / "tool_loop.py", cluster=cluster).split("\n", 1)
     assert call in ("Weather(city=Oslo)", "Weather(city=Lima)") and answer.strip()
