@@ -63,7 +63,7 @@ def ranks(counts: np.ndarray) -> np.ndarray:
 
 
 class Batch:
-    """Groups are added first, then drafts, then chunks. The forward pass returns the groups' rows, then the chunks' outputs."""
+    """Groups are added first, then drafts, then chunks. The forward pass returns their rows in that order."""
 
     def __init__(self) -> None:
         self.rows = 0

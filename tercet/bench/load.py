@@ -115,7 +115,11 @@ async def drive(http: aiohttp.ClientSession, requests: Sequence[Request], client
 
 
 async def measure(
-    http: aiohttp.ClientSession, work: Workload, requests: Sequence[Request], beside: Sequence[Request], promise: Promise | None = None
+    http: aiohttp.ClientSession,
+    work: Workload,
+    requests: Sequence[Request],
+    beside: Sequence[Request],
+    promise: Promise | None = None,
 ) -> dict[str, float]:
     async with _tasks() as group:
         others = group.create_task(drive(http, beside, work.beside.clients if work.beside else 0))
