@@ -1,8 +1,8 @@
-"""The language model: a stack of pre-norm layers over paged attention."""
+"""The language model: a stack of pre-norm layers, each with a mixer, an MLP or both."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,7 @@ class Step:
     positions: Tensor  # [axes, tokens]
     slots: Tensor  # [tokens]
     attention: Attention
-    caches: list[Tensor]  # one a layer
+    caches: list[Tensor]  # one an attention layer
     beat: Callable[[], None]
     cross_attention: Attention | None = None  # an encoder-decoder's, over the prompt; `attention` then has the tails
     wanted: Tensor | None = None  # the tokens whose hidden rows are returned; default: all
@@ -39,6 +39,7 @@ class LanguageModel:
 
     heads: Heads
     depth: int
+    """How many layers keep keys and values."""
     hidden: int
     width: int
     """Of the logits, which may be more than the tokenizer has ids."""
@@ -61,10 +62,34 @@ def heads_of(config: Any) -> Heads:
     return Heads(config.num_attention_heads, config.num_key_value_heads, size)
 
 
+Turns = dict[str | None, Turn]
+"""A step's rotary angles, by the keys of `ropes_of`."""
+
+
+class Mixer(Protocol):
+    """The part of a layer that looks across tokens, with its norms."""
+
+    def mix(self, x: Tensor, step: Step, turns: Turns) -> Tensor:
+        """Runs on all of a step's tokens, and leaves what later ones need in the cache."""
+
+    def add_to(self, x: Tensor, mixed: Tensor) -> Tensor:
+        """May change `x` in place."""
+
+
+class MLP(Protocol):
+    """The part of a layer that takes each token alone, with its norms."""
+
+    def add_to(self, x: Tensor) -> Tensor:
+        """`x` plus the MLP of `x`. May change `x` in place."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """How a language model differs from Llama."""
 
+    # These two make a layer's parts from the config, the layer's weights, these traits and the layer's number.
+    mixer: Callable[[Any, Weights, "Traits", int], Mixer | None] | None = None  # default: SelfAttention
+    mlp: Callable[[Any, Weights, "Traits", int], MLP | None] | None = None  # default: DenseMLP
     head_norms: bool = False
     qkv_bias: bool = False
     merged: bool = False  # the checkpoint has qkv_proj and gate_up_proj
@@ -78,57 +103,66 @@ class Traits:
     axes: Tensor | None = None  # which axis of the positions each rotary frequency reads
 
 
-class Layer:
-    def __init__(self, config: Any, weights: Weights, traits: Traits, kind: str | None) -> None:
+def load_norm(config: Any, weights: Weights, name: str) -> Norm:
+    return Norm(weights.take(f"{name}.weight", config.hidden_size), config.rms_norm_eps)
+
+
+class SelfAttention:
+    cache = 0
+    """Which of a step's caches is this layer's."""
+
+    def __init__(self, config: Any, weights: Weights, traits: Traits, index: int) -> None:
         self._heads = heads = heads_of(config)
-        hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        attention, mlp = weights.under("self_attn"), weights.under("mlp")
-        bias, mlp_bias = getattr(config, "attention_bias", False), getattr(config, "mlp_bias", False)
+        own, hidden, bias = weights.under("self_attn"), config.hidden_size, getattr(config, "attention_bias", False)
+        kind = config.layer_types[index] if getattr(config, "layer_types", None) else None
         q, kv = heads.queries * heads.size, heads.kv * heads.size
         qkv = {"qkv_proj": q + 2 * kv} if traits.merged else {"q_proj": q, "k_proj": kv, "v_proj": kv}
-        up = {"gate_up_proj": 2 * inner} if traits.merged else {"gate_proj": inner, "up_proj": inner}
         window = config.sliding_window if traits.windows and kind != "full_attention" else None
-
-        def norm(name: str | None) -> Norm | None:
-            return Norm(weights.take(f"{name}.weight", hidden), eps) if name else None
-
-        self.rope = kind if kind in ropes_of(config) else None
-        self._before_attention, self._after_attention = norm("input_layernorm"), norm(traits.after_attention)
-        self._qkv = Linear.load(attention, hidden, qkv, bias or traits.qkv_bias)
+        self._rope = kind if kind in ropes_of(config) else None
+        self._before = load_norm(config, weights, "input_layernorm")
+        self._after = load_norm(config, weights, traits.after_attention) if traits.after_attention else None
+        self._qkv = Linear.load(own, hidden, qkv, bias or traits.qkv_bias)
         self._head_norm = None
         if traits.head_norms:
-            of_queries = attention.take("q_norm.weight", heads.size).expand(heads.queries, -1)
-            of_keys = attention.take("k_norm.weight", heads.size).expand(heads.kv, -1)
-            self._head_norm = HeadNorm(torch.cat([of_queries, of_keys]), eps)
-        attention.skip("rotary_emb.inv_freq")
+            of_queries = own.take("q_norm.weight", heads.size).expand(heads.queries, -1)
+            of_keys = own.take("k_norm.weight", heads.size).expand(heads.kv, -1)
+            self._head_norm = HeadNorm(torch.cat([of_queries, of_keys]), config.rms_norm_eps)
+        own.skip("rotary_emb.inv_freq")
         self._reach = Reach(traits.attention_scale or heads.size**-0.5, window)
-        self._out = Linear.load(attention, q, {"o_proj": hidden}, bias)
-        self._before_mlp, self._after_mlp = norm(traits.before_mlp), norm(traits.after_mlp)
+        self._out = Linear.load(own, q, {"o_proj": hidden}, bias)
+
+    def mix(self, x: Tensor, step: Step, turns: Turns) -> Tensor:
+        qkv, cache = self._qkv(x, self._before).view(len(x), -1, self._heads.size), step.caches[self.cache]
+        rotated = rotate(qkv, self._heads.kv, turns[self._rope], self._head_norm, Store(cache, step.slots))
+        return step.attention(rotated, cache, self._reach)
+
+    def add_to(self, x: Tensor, mixed: Tensor) -> Tensor:
+        return rms_norm(self._out(mixed), *self._after).add_(x) if self._after else self._out.add_to(x, mixed)
+
+
+class DenseMLP:
+    def __init__(self, config: Any, weights: Weights, traits: Traits, index: int) -> None:
+        own, bias = weights.under("mlp"), getattr(config, "mlp_bias", False)
+        hidden, inner = config.hidden_size, config.intermediate_size
+        up = {"gate_up_proj": 2 * inner} if traits.merged else {"gate_proj": inner, "up_proj": inner}
+        self._before = load_norm(config, weights, traits.before_mlp)
+        self._after = load_norm(config, weights, traits.after_mlp) if traits.after_mlp else None
         self._mlp = GatedMLP(
-            Linear.load(mlp, hidden, up, mlp_bias),
-            Linear.load(mlp, inner, {"down_proj": hidden}, mlp_bias),
+            Linear.load(own, hidden, up, bias),
+            Linear.load(own, inner, {"down_proj": hidden}, bias),
             traits.activation or config.hidden_act,
         )
 
-    def attend(self, x: Tensor, step: Step, turn: Turn, cache: Tensor) -> Tensor:
-        qkv = self._qkv(x, self._before_attention).view(len(x), -1, self._heads.size)
-        rotated = rotate(qkv, self._heads.kv, turn, self._head_norm, Store(cache, step.slots))
-        return step.attention(rotated, cache, self._reach)
-
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        if self._after_attention and self._after_mlp:
-            x = rms_norm(self._out(attended), *self._after_attention).add_(x)
-            return rms_norm(self._mlp.down(self._mlp.inner(x, self._before_mlp)), *self._after_mlp).add_(x)
-        x = self._out.add_to(x, attended)
-        return self._mlp.down.add_to(x, self._mlp.inner(x, self._before_mlp))
+    def add_to(self, x: Tensor) -> Tensor:
+        inner, down = self._mlp.inner(x, self._before), self._mlp.down
+        return rms_norm(down(inner), *self._after).add_(x) if self._after else down.add_to(x, inner)
 
 
 class Decoder(LanguageModel):
     def __init__(self, config: Any, weights: Weights, body: str, tied: bool, traits: Traits) -> None:
         """`body` is the prefix of all weights but the head's."""
         self.heads = heads_of(config)
-        self.depth, self.hidden, self.width = config.num_hidden_layers, config.hidden_size, config.vocab_size
-        own, kinds = weights.under(body), getattr(config, "layer_types", None) or [None] * self.depth
+        self.hidden, self.width, own = config.hidden_size, config.vocab_size, weights.under(body)
         copies = [f"{body}.embed_tokens.weight", *["lm_head.weight"] * tied]
         table = next(filter(weights.has, copies), copies[0])  # a checkpoint may keep either of two tied weights
         self._table = weights.take(table, self.width, self.hidden)
@@ -137,8 +171,14 @@ class Decoder(LanguageModel):
         self._rotaries = {
             kind: Rotary(config, kind, self.heads.size, weights.device, traits.axes) for kind in ropes_of(config)
         }
-        self._layers = [Layer(config, own.under(f"layers.{i}"), traits, kinds[i]) for i in range(self.depth)]
-        self._norm = Norm(own.take("norm.weight", self.hidden), config.rms_norm_eps)
+        layers = [(config, own.under(f"layers.{i}"), traits, i) for i in range(config.num_hidden_layers)]
+        self._layers = [((traits.mixer or SelfAttention)(*of), (traits.mlp or DenseMLP)(*of)) for of in layers]
+        attentions = [mixer for mixer, _ in self._layers if isinstance(mixer, SelfAttention)]
+        for cache, attention in enumerate(attentions):
+            attention.cache = cache
+        self.depth = len(attentions)
+        self._last_mixer = next(mixer for mixer, _ in reversed(self._layers) if mixer)
+        self._norm = load_norm(config, own, "norm")
         shared = tied and (table == "lm_head.weight" or not weights.has("lm_head.weight"))
         self._head = Linear(self._table if shared else weights.take("lm_head.weight", self.width, self.hidden))
 
@@ -150,13 +190,18 @@ class Decoder(LanguageModel):
         if planes:
             x[step.embedded] = planes.pop(0)
         turns, wanted = {kind: rotary(step.positions) for kind, rotary in self._rotaries.items()}, step.wanted
-        for layer, cache in zip(self._layers, step.caches, strict=True):
+        for mixer, mlp in self._layers:
             step.beat()
-            attended = layer.attend(x, step, turns[layer.rope], cache)
-            if layer is self._layers[-1] and wanted is not None and not planes:
-                # The other tokens have left their keys and values, and nothing more is needed of them.
-                return layer.finish(x[wanted], attended[wanted]) if len(wanted) else x[:0]
-            x = layer.finish(x, attended)
+            if mixer:
+                mixed = mixer.mix(x, step, turns)
+                if mixer is self._last_mixer and wanted is not None and not planes:
+                    # The other tokens have left their mark in the cache, and nothing more is needed of them.
+                    if not len(wanted):
+                        return x[:0]
+                    x, mixed, wanted = x[wanted], mixed[wanted], None
+                x = mixer.add_to(x, mixed)
+            if mlp:
+                x = mlp.add_to(x)
             if planes:
                 x[step.embedded] += planes.pop(0)
         return x if wanted is None else x[wanted]
