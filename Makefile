@@ -8,7 +8,7 @@ PACKAGES := . proto common core services/encoder services/prefill services/decod
 ifneq ($(origin PYTHON), command line)
 PYTHON := .venv/bin/python
 INSTALLED := .venv/installed
-TOOLS := $(if $(shell command -v micromamba),.venv/tools/bin/grpcurl)
+TOOLS := $(if $(shell command -v micromamba),.venv/tools/installed)
 else
 export PYTHONPATH := $(subst $() ,:,$(strip $(abspath $(PACKAGES)) $(PYTHONPATH)))
 endif
@@ -66,5 +66,6 @@ proto: $(INSTALLED)
 	.venv/clients/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
-.venv/tools/bin/grpcurl: | .venv/bin/python
-	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/tools --channel conda-forge grpcurl
+.venv/tools/installed: tests/programs.txt | .venv/bin/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/tools --channel conda-forge --file $<
+	touch $@
