@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, field_validato
 
 MAX_WIDTH = 512
 """The most rows that one request can grow: beams, or choices."""
+MAX_RANKS = 16
+INTERNAL_PORTS = 200
 
 
 class Settings(BaseModel):
@@ -15,6 +17,9 @@ class Settings(BaseModel):
     served_model_name: str | None = Field(None, description="The name that clients use. Default: MODEL.")
     workers: str | None = Field(
         None, description="Such as epd, e,pd or e,2p,4d. Default: epd on one device, a split on several."
+    )
+    tensor_parallel: int = Field(
+        1, ge=1, le=MAX_RANKS, description="The GPUs of a worker that prefills or decodes. In SPEC, p:2 overrides it."
     )
 
     host: str = Field("127.0.0.1", description="The address that HTTP and gRPC listen on.")
@@ -28,6 +33,26 @@ class Settings(BaseModel):
         [], description="A non-public network, such as 10.0.0.0/8, that image URLs may point into."
     )
     image_folder: str | None = Field(None, description="A folder whose files may be named by file:// image URLs.")
+
+    ray_address: str | None = Field(
+        None, pattern=r"^\S+:\d{1,5}$", description="HOST:PORT of `tercet head`, or of another Ray cluster's head."
+    )
+    ray_port: int = Field(6379, ge=1, le=65535, description="The port that `tercet head` listens on.")
+    node_address: str | None = Field(
+        None, description="The IP address at which other hosts reach this one. Default: the one that leads to the head."
+    )
+    internal_ports: int | None = Field(
+        None,
+        ge=1024,
+        le=65536 - INTERNAL_PORTS,
+        description=f"The first of {INTERNAL_PORTS} ports for Ray, workers and NIXL. Default: any free ones.",
+    )
+    probe_port: int | None = Field(
+        None, ge=1, le=65535, description="An HTTP port for /started, /ready, /live and a router's /metrics."
+    )
+    cluster_name: str | None = Field(
+        None, min_length=1, description="Only services of the same name work together. Default: the model's name."
+    )
 
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto is bfloat16 on a GPU and float32 on a CPU."
