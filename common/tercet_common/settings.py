@@ -90,6 +90,16 @@ class Settings(BaseModel):
     recovery_timeout: float = Field(180, gt=0, description="Seconds that a request waits for a worker to come back.")
     drain_timeout: float = Field(30, ge=0, description="Seconds that accepted requests get to finish after SIGTERM.")
 
+    otlp_endpoint: str | None = Field(
+        None,
+        pattern=r"^https?://\S+$",
+        description="An OTLP/HTTP collector that takes traces, such as http://collector:4318.",
+    )
+    log_format: Literal["text", "json"] = Field("text", description="json writes one object a line.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="debug adds a line for each request."
+    )
+
     @field_validator("api_key")
     @classmethod
     def _fits_a_header(cls, key: str | None) -> str | None:
