@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from tercet_core import devices
 from tercet_core.batch import Batch
-from tercet_core.kernels import chain, linear, pointwise, rotary, sampling, scores
+from tercet_core.kernels import chain, fp8, linear, pointwise, rotary, sampling, scores
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
 
@@ -42,7 +42,9 @@ x, cache = torch.zeros(40, 4096, dtype=dtype), torch.zeros(2, 8, 36, 16, 2, 128,
 
 pointwise.rms_norm(x, x[0], 1e-6)
 pointwise.gate(x, gelu=False)
-linear.thin_linear(x[:4], x, linear.Norm(x[0], 1e-6), gelu=False)
+linear.thin_linear(x[:4], x, None, linear.Norm(x[0], 1e-6), gelu=False)
+fp8.quantise(x)
+linear.thin_linear(x[:4], x.to(fp8.FP8), x[0].float())
 turn, norm = rotary.Turn.of(torch.zeros(40, 64)), rotary.HeadNorm(x.new_ones(40, 128), 1e-6)
 rotated = rotary.rotate(x.new_zeros(40, 48, 128), 8, turn, norm, rotary.Store(cache, tokens[:, 0]))
 TritonAttention(tiling, tokens, tiles, table, table, parts)(rotated, cache, Reach(0.1))

@@ -7,7 +7,7 @@ import torch
 
 from tercet_core.batch import Batch, Chunk, Token
 from tercet_core.devices import runs_triton
-from tercet_core.kernels import linear, pointwise, rotary, sampling, scores
+from tercet_core.kernels import fp8, linear, pointwise, rotary, sampling, scores
 from tercet_core.kernels.attention import Heads, Reach, TorchAttention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
 from tercet_core.pages import PAGE
@@ -57,9 +57,24 @@ def test_a_thin_projection_equals_its_unfused_form(rows, inputs, outputs):
     normed = pointwise.rms_norm_torch(x.double(), scale.double(), 1e-5) @ weight.double().T
     added = residual + x.double() @ weight.double().T
     x, weight, norm = x.to(DEVICE), weight.to(DEVICE), linear.Norm(scale.to(DEVICE), 1e-5)
-    assert_close(linear.thin_linear(x, weight, norm), normed)
-    assert_close(linear.thin_linear(x, weight, norm, gelu=False), pointwise.gate_torch(normed, gelu=False))
+    assert_close(linear.thin_linear(x, weight, None, norm), normed)
+    assert_close(linear.thin_linear(x, weight, None, norm, gelu=False), pointwise.gate_torch(normed, gelu=False))
     assert_close(linear.thin_linear(x, weight, residual=residual.to(DEVICE)), added)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_in_fp8_equal_those_of_the_rounded_numbers(dtype):
+    x, weight, bias = torch.randn(40, 608).to(dtype), (torch.randn(96, 608) / 40).to(dtype), torch.randn(96).to(dtype)
+    x[3] = 0
+    (codes, scales), (own_codes, own_scales) = fp8.quantise(weight.to(DEVICE)), fp8.quantise(x.to(DEVICE))
+    rounded, rounded_x = (codes.double() * scales).cpu(), (own_codes.double() * own_scales).cpu()
+    assert_close(scales, fp8.quantise_torch(weight)[1])
+    if DEVICE.type == "cuda":  # the interpreter's conversion does not round to the nearest
+        torch.testing.assert_close(rounded, weight.double(), rtol=2**-4, atol=1e-6)
+    assert_close(fp8.product(x.to(DEVICE), codes, scales, bias.to(DEVICE)), rounded_x @ rounded.T + bias)
+    few = x[:5].to(DTYPES[-1])
+    wanted = pointwise.gate_torch(few.double() @ rounded.T, gelu=False)
+    assert_close(linear.thin_linear(few.to(DEVICE), codes, scales, gelu=False), wanted)
 
 
 def mixed_batch(rng, slots):
@@ -86,19 +101,25 @@ def mixed_batch(rng, slots):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "window", "biased"), [(Heads(8, 2, 128), None, 0), (Heads(3, 1, 24), 20, 0), (Heads(2, 2, 16), None, 1)]
+    ("heads", "window", "biased", "stored"),
+    [
+        (Heads(8, 2, 128), None, 0, None),
+        (Heads(3, 1, 24), 20, 0, None),
+        (Heads(2, 2, 16), None, 1, None),
+        (Heads(2, 1, 48), None, 0, fp8.FP8),
+    ],
 )
-def test_group_attention_equals_dense_attention_over_each_rows_true_history(dtype, heads, window, biased):
+def test_group_attention_equals_dense_attention_over_each_rows_true_history(dtype, heads, window, biased, stored):
     batch, parents, seen = mixed_batch(np.random.default_rng(0), 64 * PAGE)
-    pool = torch.randn(64, heads.kv, 2, PAGE, 2, heads.size).to(dtype)
+    pool = torch.randn(64, heads.kv, 2, PAGE, 2, heads.size).to(stored or dtype)
     pool[0] = torch.nan
     rotated = torch.randn(batch.size, heads.queries + heads.kv, heads.size).to(dtype)
     reach = Reach(heads.size**-0.5, window, torch.randn(heads.queries, 9) if biased else None)
     (layout,) = batch.layouts(cross=False)
 
-    wanted = []
+    wanted, exact = [], pool.double()
     for token, slots in enumerate(seen):
-        pairs = pool[slots // PAGE, :, 1, slots % PAGE].double().repeat_interleave(heads.queries // heads.kv, dim=1)
+        pairs = exact[slots // PAGE, :, 1, slots % PAGE].repeat_interleave(heads.queries // heads.kv, dim=1)
         weights = torch.einsum("hd,khd->hk", rotated[token, : heads.queries].double(), pairs[:, :, 0]) * reach.scale
         distance = layout.tokens[token, Token.INDEX] - torch.arange(len(slots))
         weights += reach.bias[:, distance.clamp(0, 8)] if biased else 0

@@ -27,6 +27,8 @@ def test_every_kernel_compiles_for_hopper_and_attention_uses_its_tensor_cores():
         "_rms_norm",
         "_gate",
         "_thin_linear",
+        "_quantise",
+        "_thin_linear",
         "_rotate",
         "_attend",
         "_attend",

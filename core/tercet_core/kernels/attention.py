@@ -67,8 +67,8 @@ class TorchAttention:
         spans[:, Span.TABLE] += spans[:, Span.FORK] * parents.numpy()[spans[:, Span.QUERY]]
         self._merges = bool(spans[:, Span.PART].any())
         self._rows = len(layout.tokens) * heads.queries
-        self._out = cache.new_zeros((1 + self._merges) * self._rows, heads.size)
-        self._lse = torch.zeros(len(self._out))
+        self._lse = torch.zeros((1 + self._merges) * self._rows)
+        self._out = torch.empty(0)
         self._lse[self._rows :] = _HIDDEN
         self._plans: dict[bool, tuple[list[_LongChunk], list[_Bucket]]] = {}
 
@@ -134,12 +134,15 @@ class TorchAttention:
     def __call__(self, rotated: Tensor, cache: Tensor, reach: Reach) -> Tensor:
         heads, size = self._heads, self._heads.size
         cells, kind = cells_of(cache), (reach.window, id(reach.bias))
-        by_products = not reach.window and reach.bias is None and cpu.suits_products(cache)
+        if not len(self._out):
+            self._out = rotated.new_zeros(len(self._lse), size)
+        by_products = not reach.window and reach.bias is None and cpu.suits_products(rotated)
         if by_products not in self._plans:
             self._plans[by_products] = self._plan(by_products)
         chunks, buckets = self._plans[by_products]
         for chunk in chunks:
-            keys, values = cells.view(-1, size).index_select(0, chunk.cells).view(2, heads.kv, -1, size)
+            pairs = cells.view(-1, size).index_select(0, chunk.cells).to(rotated.dtype)
+            keys, values = pairs.view(2, heads.kv, -1, size)
             queries = rotated[chunk.tokens, : heads.queries].unflatten(1, (heads.kv, -1)).transpose(0, 1)
             out = cpu.attend(queries.flatten(1, 2), keys, values, reach.scale, chunk.tiles).view(queries.shape)
             self._out.view(-1, heads.kv, *queries.shape[2:])[chunk.tokens] = out.transpose(0, 1)
@@ -148,7 +151,8 @@ class TorchAttention:
             if kind not in bucket.masks:
                 bucket.masks[kind] = self._mask(bucket, reach)
             spans, mask = len(bucket.visible), bucket.masks[kind]
-            keys, values = cells.index_select(0, bucket.cells).view(spans, heads.kv, -1, 2, size).unbind(3)
+            pairs = cells.index_select(0, bucket.cells).to(rotated.dtype)
+            keys, values = pairs.view(spans, heads.kv, -1, 2, size).unbind(3)
             queries = flat.index_select(0, bucket.queries).view(spans, heads.kv, -1, size)
             # The public function has this kernel behind it, but drops the log-sum-exp.
             out, lse = torch._scaled_dot_product_flash_attention_for_cpu(

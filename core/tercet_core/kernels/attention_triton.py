@@ -202,6 +202,7 @@ def _attend(
                 k, v = tl.load(pair), tl.load(pair + SIZE)
             else:
                 k, v = tl.load(pair, inside, 0.0), tl.load(pair + SIZE, inside, 0.0)
+            k, v = k.to(q.dtype), v.to(q.dtype)
             score = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
             if masked:
                 distance = index[:, None] - place[None, :]

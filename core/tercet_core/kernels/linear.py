@@ -30,6 +30,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     prefetch: int = 0
+    swap: bool = False
 
 
 def is_thin(x: Tensor) -> bool:
@@ -41,9 +42,14 @@ def _tile(rows: int, outputs: int, inputs: int, gated: bool) -> Tile:
 
 
 def thin_linear(
-    x: Tensor, weight: Tensor, norm: Norm | None = None, gelu: bool | None = None, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor | None = None,
+    norm: Norm | None = None,
+    gelu: bool | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """norm(x) @ weight.T, gated as by `gate` if `gelu` is given, and added to `residual` in place if that is."""
+    """norm(x) @ (weight * scales).T, gated as by `gate` if `gelu` is given, and added in place to any `residual`."""
     x, gated, inputs = x.contiguous(), gelu is not None, x.shape[1]
     outputs = len(weight) // (1 + gated)
     out = x.new_empty(len(x), outputs) if residual is None else residual
@@ -52,6 +58,7 @@ def thin_linear(
     _thin_linear[(triton.cdiv(outputs, tile.outputs),)](
         x,
         weight,
+        scales,
         out,
         *(norm or (None, 0.0)),
         len(x),
@@ -64,6 +71,7 @@ def thin_linear(
         ACROSS=tile.outputs,
         STEP=min(tile.inputs, triton.next_power_of_2(inputs)),
         PREFETCH=tile.prefetch,
+        SWAP=tile.swap,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **chained(x.device),
@@ -75,6 +83,7 @@ def thin_linear(
 def _thin_linear(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     norm: tl.tensor,
     eps: float,
@@ -88,6 +97,7 @@ def _thin_linear(
     ACROSS: tl.constexpr,
     STEP: tl.constexpr,
     PREFETCH: tl.constexpr,
+    SWAP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     row, inner = tl.arange(0, ROWS)[:, None], tl.arange(0, STEP)[None, :]
@@ -101,6 +111,8 @@ def _thin_linear(
     await_inputs(CHAINED)
 
     result = tl.zeros([ROWS, ACROSS * (1 + GATED)], tl.float32)
+    if SWAP:
+        result = tl.zeros([ACROSS * (1 + GATED), ROWS], tl.float32)
     squares = tl.zeros([ROWS, STEP], tl.float32)
     for start in range(0, INPUTS, STEP):
         inside = (start + inner < INPUTS) | (INPUTS % STEP == 0)
@@ -109,7 +121,15 @@ def _thin_linear(
             wide = values.to(tl.float32)
             squares += wide * wide
             values = (wide * tl.load(norm + start + inner, inside, 0.0)).to(values.dtype)
-        result = tl.dot(values, tl.trans(tl.load(weight + start + inner, inside, 0.0)), result, input_precision="ieee")
+        lines = tl.load(weight + start + inner, inside, 0.0).to(values.dtype)
+        if SWAP:
+            result = tl.dot(lines, tl.trans(values), result, input_precision="ieee")
+        else:
+            result = tl.dot(values, tl.trans(lines), result, input_precision="ieee")
+    if SWAP:
+        result = tl.trans(result)
+    if scales is not None:
+        result *= tl.load(scales + line)[None, :]
     if norm is not None:
         result *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
     if GATED:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tercet_core.devices import runs_triton
+from tercet_core.kernels import fp8
 from tercet_core.kernels.chain import await_inputs, chained
 from tercet_core.kernels.pointwise import rms_norm_torch
 from tercet_core.pages import PAGE
@@ -77,9 +78,10 @@ def rotate_torch(qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm |
         out = turned if width == out.shape[2] else torch.cat([turned, out[..., width:]], dim=2)
     if store:
         pair = torch.stack([out[:, -kv_heads:], qkv[:, -kv_heads:]], dim=2)
-        cells_of(store.cache).index_copy_(
-            0, _written(store.slots, kv_heads, store.cache.stride()), pair.view(-1, 2 * qkv.shape[2])
-        )
+        cells, pairs = cells_of(store.cache), pair.view(-1, 2 * qkv.shape[2])
+        if cells.dtype == fp8.FP8:  # which torch cannot index
+            cells, pairs = cells.view(torch.uint8), fp8.narrow(pairs).view(torch.uint8)
+        cells.index_copy_(0, _written(store.slots, kv_heads, store.cache.stride()), pairs)
     return out
 
 
