@@ -12,6 +12,7 @@ from tercet_core.kernels.cpu import packed_product
 from tercet_core.kernels.linear import Norm, is_thin, thin_linear
 from tercet_core.kernels.pointwise import gate, rms_norm
 from tercet_core.models.weights import Weights
+from tercet_core.parallel.shard import Cut, Shard, Size
 
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
 _OTHER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,14 +32,16 @@ class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.size = weight.numel()
         self._bias = bias
-        self._packed = None if runs_triton(weight.device) else packed_product(weight, bias)
+        self._packed = None if runs_triton(weight.device) or weight.is_meta else packed_product(weight, bias)
         self._weight = weight.new_empty(0) if self._packed else weight.contiguous()
 
     @staticmethod
-    def load(weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> "Linear":
+    def load(weights: Weights, inputs: Size, outputs: Mapping[str, Size], bias: bool = False) -> "Linear":
         """Several projections of the same input become one."""
         weight = torch.cat([weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
         biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        if isinstance(inputs, Cut):
+            return _Summed(weight, torch.cat(biases) if bias else None, weights.shard)
         return Linear(weight, torch.cat(biases) if bias else None)
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
@@ -70,6 +73,22 @@ class Linear:
         return F.gelu(self(x), approximate=_GELUS[activation])
 
 
+class _Summed(Linear):
+    """A projection whose inputs are split among the ranks. Each rank gets the whole result."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, shard: Shard) -> None:
+        super().__init__(weight, None if shard.number else bias)
+        self._sum = shard.sum
+
+    def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        assert norm is None, "a norm needs all the inputs"
+        return self._sum(super().__call__(x))
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """The residual stays out of the sum, which would round it once for each rank."""
+        return self(x).add_(residual)
+
+
 class LayerNorm:
     def __init__(self, weights: Weights, size: int, eps: float) -> None:
         self._arguments = ((size,), weights.take("weight", size), weights.take("bias", size), eps)
@@ -91,7 +110,7 @@ class GatedMLP:
 
 
 class GeluMLP:
-    def __init__(self, weights: Weights, names: tuple[str, str], sizes: tuple[int, int, int], activation: str) -> None:
+    def __init__(self, weights: Weights, names: tuple[str, str], sizes: tuple[int, Size, int], activation: str) -> None:
         self.up = Linear.load(weights, sizes[0], {names[0]: sizes[1]}, bias=True)
         self.down = Linear.load(weights, sizes[1], {names[1]: sizes[2]}, bias=True)
         self._activation = check_activation(activation)

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tercet_common.errors import StartError
+from tercet_core.parallel.shard import Shard, Size, share_of, whole_shape
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -34,10 +35,12 @@ class Weights:
         """With no files the weights are random, and the same in every worker. `renames` are regular expressions."""
         self.dtype = dtype
         self.device = device
+        self.shard = Shard()
         self._dummy = not files
         self._prefix = ""
         self._change: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
         self._taken: dict[str, int] = {}  # with their bytes
+        self._shapes: dict[str, tuple[Size, ...]] = {}
         self._stored: dict[str, tuple[safe_open, str]] = {}
         for path in files:
             try:
@@ -63,26 +66,40 @@ class Weights:
         part._change = change
         return part
 
+    def split(self, shard: Shard) -> "Weights":
+        """The same weights, for blocks that ask `shard` to cut their sizes."""
+        part = copy.copy(self)
+        part.shard = shard
+        return part
+
+    def shape_of(self, name: str) -> tuple[Size, ...]:
+        """As it was taken, with its cuts."""
+        return self._shapes[self._prefix + name]
+
     def has(self, name: str) -> bool:
         return self._prefix + name in self._stored
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: Size) -> Tensor:
+        """Of an axis that is cut, only this rank's share is read."""
         name = self._prefix + name
-        self._taken[name] = math.prod(shape) * self.dtype.itemsize
+        self._taken[name], self._shapes[name] = math.prod(map(int, shape)) * self.dtype.itemsize, shape
         return self._change(name, self._read(name, shape))
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _read(self, name: str, sizes: tuple[Size, ...]) -> Tensor:
+        shape = whole_shape(sizes)
+        if self.device.type == "meta":
+            return torch.empty([int(size) for size in sizes], dtype=self.dtype, device=self.device)
         if self._dummy:
             generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
             tensor = torch.empty(shape, dtype=self.dtype, device=self.device).normal_(0, 0.02, generator=generator)
-            return tensor + 1 if len(shape) == 1 and name.endswith("weight") else tensor
+            return share_of(tensor, *sizes) + (len(shape) == 1 and name.endswith("weight"))
         if name not in self._stored:
             raise StartError(f"The checkpoint lacks the weight {name}, which its config calls for.")
         file, stored = self._stored[name]
-        tensor = file.get_tensor(stored)
+        tensor = file.get_tensor(stored)  # mapped, not yet read
         if tensor.shape != shape:
             raise StartError(f"The weight {stored} has shape {tuple(tensor.shape)}, but the config calls for {shape}.")
-        return tensor.to(self.device).to(self.dtype)
+        return share_of(tensor, *sizes).to(self.device).to(self.dtype)
 
     def skip(self, *names: str) -> None:
         """These may be there, as copies of others or as leftovers of training."""

@@ -11,6 +11,7 @@ from tercet_core.kernels.pointwise import rms_norm
 from tercet_core.models.blocks import GatedMLP, Linear, check_activation
 from tercet_core.models.seq2seq import Block, Function, Seq2SeqDecoder, Seq2SeqFamily, Stack, Sublayer
 from tercet_core.models.weights import Weights
+from tercet_core.parallel.shard import Size
 
 _TABLES = ("shared.weight", "decoder.embed_tokens.weight", "encoder.embed_tokens.weight")
 
@@ -32,7 +33,7 @@ class T5(Seq2SeqFamily):
         config = self.config
         name = "lm_head.weight" if weights.has("lm_head.weight") else _table(weights)
         scale = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
-        head = Linear(weights.take(name, config.vocab_size, config.d_model) * scale)
+        head = Linear(weights.take(name, weights.shard.logits(config.vocab_size), config.d_model) * scale)
         weights.skip("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight")
         return Seq2SeqDecoder(config, self.stack(weights, decoder=True), head)
 
@@ -41,13 +42,15 @@ class T5(Seq2SeqFamily):
         table = weights.take(_table(weights), config.vocab_size, config.d_model)
         weights.skip(*_TABLES)
         buckets, most = config.relative_attention_num_buckets, config.relative_attention_max_distance
-        learned = own.take("block.0.layer.0.SelfAttention.relative_attention_bias.weight", buckets, config.num_heads)
+        heads, inner, _ = weights.shard.attention(Heads(config.num_heads, config.num_heads, config.d_kv))
+        columns = weights.shard.cut(config.num_heads, 1, "attention heads")
+        learned = own.take("block.0.layer.0.SelfAttention.relative_attention_bias.weight", buckets, columns)
         by_distance = T5Attention._relative_position_bucket(-torch.arange(-most, most + 1), not decoder, buckets, most)
         depth = config.num_decoder_layers if decoder else config.num_layers
         return Stack(
-            heads=Heads(config.num_heads, config.num_heads, config.d_kv),
+            heads=heads,
             embed=lambda ids, _: F.embedding(ids, table),
-            blocks=[self._block(own.under(f"block.{i}.layer"), decoder) for i in range(depth)],
+            blocks=[self._block(own.under(f"block.{i}.layer"), decoder, inner) for i in range(depth)],
             finish=self._norm(own, "final_layer_norm"),
             scale=1.0,
             bias=learned[by_distance].T,
@@ -57,8 +60,8 @@ class T5(Seq2SeqFamily):
         weight = weights.take(f"{name}.weight", self.config.d_model)
         return partial(rms_norm, weight=weight, eps=self.config.layer_norm_epsilon)
 
-    def _block(self, weights: Weights, decoder: bool) -> Block:
-        hidden, inner = self.config.d_model, self.config.num_heads * self.config.d_kv
+    def _block(self, weights: Weights, decoder: bool, inner: Size) -> Block:
+        hidden = self.config.d_model
 
         def attention(place: int, name: str, projections: str) -> Sublayer:
             own = weights.under(f"{place}.{name}")
@@ -76,10 +79,11 @@ class T5(Seq2SeqFamily):
 
     def _mlp(self, weights: Weights) -> Sublayer:
         config, own, norm = self.config, weights.under("DenseReluDense"), self._norm(weights, "layer_norm")
+        inner = weights.shard.cut(config.d_ff, 1, "MLP units")
         up = Linear.load(
-            own, config.d_model, dict.fromkeys(("wi_0", "wi_1") if config.is_gated_act else ("wi",), config.d_ff)
+            own, config.d_model, dict.fromkeys(("wi_0", "wi_1") if config.is_gated_act else ("wi",), inner)
         )
-        down = Linear.load(own, config.d_ff, {"wo": config.d_model})
+        down = Linear.load(own, inner, {"wo": config.d_model})
         if config.is_gated_act:
             return Sublayer(partial(GatedMLP(up, down, config.dense_act_fn).inner, norm=None), down, norm, True)
         return Sublayer(partial(up.activated, activation=check_activation(config.dense_act_fn)), down, norm, True)
