@@ -1,6 +1,7 @@
 """The small parts that models are made of. Each takes its weights from the checkpoint as it is built."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tercet_common.errors import StartError
 from tercet_core.devices import runs_triton
+from tercet_core.kernels import fp8
 from tercet_core.kernels.cpu import packed_product
 from tercet_core.kernels.linear import Norm, is_thin, thin_linear
 from tercet_core.kernels.pointwise import gate, rms_norm
@@ -29,38 +31,45 @@ def check_activation(name: str) -> str:
 
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, in_fp8: bool = False) -> None:
         self.size = weight.numel()
-        self._bias = bias
-        self._packed = None if runs_triton(weight.device) or weight.is_meta else packed_product(weight, bias)
-        self._weight = weight.new_empty(0) if self._packed else weight.contiguous()
+        self._bias, self._scales = bias, None
+        self._packed: Callable[[Tensor], Tensor] | None = None
+        if in_fp8 and fp8.fits(weight):
+            self._weight, self._scales = fp8.quantise(weight)
+            self._packed = partial(fp8.product, weight=self._weight, scales=self._scales, bias=bias)
+        else:
+            self._packed = None if runs_triton(weight.device) or weight.is_meta else packed_product(weight, bias)
+            self._weight = weight.new_empty(0) if self._packed else weight.contiguous()
 
     @staticmethod
     def load(weights: Weights, inputs: Size, outputs: Mapping[str, Size], bias: bool = False) -> "Linear":
         """Several projections of the same input become one."""
         weight = torch.cat([weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
         biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        if isinstance(inputs, Cut):
-            return _Summed(weight, torch.cat(biases) if bias else None, weights.shard)
-        return Linear(weight, torch.cat(biases) if bias else None)
+        parts = (weight, torch.cat(biases) if bias else None, weights.in_fp8)
+        linear = _Summed(*parts, weights.shard) if isinstance(inputs, Cut) else Linear(*parts)
+        if linear._scales is not None:
+            weights.kept_in_fp8(*(f"{name}.weight" for name in outputs))
+        return linear
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
         if self._fuses(x):
-            return thin_linear(x, self._weight, norm)
+            return thin_linear(x, self._weight, self._scales, norm)
         if norm:
             x = rms_norm(x, *norm)
         return self._packed(x) if self._packed else F.linear(x, self._weight, self._bias)
 
     def _fuses(self, x: Tensor) -> bool:
-        return not self._packed and self._bias is None and x.ndim == 2 and is_thin(x)
+        return self._bias is None and x.ndim == 2 and is_thin(x)
 
     def gated(self, x: Tensor, norm: Norm | None, gelu: bool) -> Tensor:
-        return thin_linear(x, self._weight, norm, gelu) if self._fuses(x) else gate(self(x, norm), gelu)
+        return thin_linear(x, self._weight, self._scales, norm, gelu) if self._fuses(x) else gate(self(x, norm), gelu)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """May change `residual` in place."""
         if self._fuses(x):
-            return thin_linear(x, self._weight, residual=residual)
+            return thin_linear(x, self._weight, self._scales, residual=residual)
         if self._packed or self._bias is not None:
             return self(x).add_(residual)
         return residual.addmm_(x, self._weight.T)
@@ -68,7 +77,7 @@ class Linear:
     def activated(self, x: Tensor, activation: str) -> Tensor:
         if activation not in _GELUS:
             return _OTHER_ACTIVATIONS[activation](self(x))
-        if x.is_cuda and self._bias is not None and _GELUS[activation] == "tanh":
+        if x.is_cuda and not self._packed and self._bias is not None and _GELUS[activation] == "tanh":
             return torch._addmm_activation(self._bias, x, self._weight.T, use_gelu=True)  # cuBLAS's epilogue
         return F.gelu(self(x), approximate=_GELUS[activation])
 
@@ -76,8 +85,8 @@ class Linear:
 class _Summed(Linear):
     """A projection whose inputs are split among the ranks. Each rank gets the whole result."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, shard: Shard) -> None:
-        super().__init__(weight, None if shard.number else bias)
+    def __init__(self, weight: Tensor, bias: Tensor | None, in_fp8: bool, shard: Shard) -> None:
+        super().__init__(weight, None if shard.number else bias, in_fp8)
         self._sum = shard.sum
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tercet_common.errors import StartError
+from tercet_core.models import quantised
 from tercet_core.parallel.shard import Shard, Size, share_of, whole_shape
 
 
@@ -36,6 +37,8 @@ class Weights:
         self.dtype = dtype
         self.device = device
         self.shard = Shard()
+        self.in_fp8 = False
+        """Whether projections are to keep what they take as 8-bit floats."""
         self._dummy = not files
         self._prefix = ""
         self._change: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
@@ -54,6 +57,7 @@ class Weights:
                 if name in self._stored and self._stored[name][1] != stored:
                     raise StartError(f"The checkpoint has one weight twice: as {self._stored[name][1]} and {stored}.")
                 self._stored[name] = (file, stored)
+        self.skip_all(quantised.UNUSED)
 
     def under(self, prefix: str) -> "Weights":
         part = copy.copy(self)
@@ -99,7 +103,17 @@ class Weights:
         tensor = file.get_tensor(stored)  # mapped, not yet read
         if tensor.shape != shape:
             raise StartError(f"The weight {stored} has shape {tuple(tensor.shape)}, but the config calls for {shape}.")
-        return share_of(tensor, *sizes).to(self.device).to(self.dtype)
+        return share_of(self._widen(name, tensor), *sizes).to(self.device).to(self.dtype)
+
+    def _widen(self, name: str, tensor: Tensor) -> Tensor:
+        """Before it is cut, since a rank's share need not end where a block of scales does."""
+        if tensor.dtype != torch.float8_e4m3fn:
+            return tensor
+        for scales in (name + suffix for suffix in quantised.SCALES if name + suffix in self._stored):
+            self._taken[scales] = 0
+            file, stored = self._stored[scales]
+            return quantised.widen(name, tensor.to(self.device), file.get_tensor(stored).to(self.device))
+        raise StartError(f"The checkpoint lacks the scales of its 8-bit weight {name}.")
 
     def skip(self, *names: str) -> None:
         """These may be there, as copies of others or as leftovers of training."""
@@ -110,6 +124,10 @@ class Weights:
         """The weights whose names, from here on, start as this regular expression: parts that serving never runs."""
         pattern = re.compile(f"{re.escape(self._prefix)}(?:{names})")
         self.skip(*(name.removeprefix(self._prefix) for name in self._stored if pattern.match(name)))
+
+    def kept_in_fp8(self, *names: str) -> None:
+        for name in names:
+            self._taken[self._prefix + name] //= self.dtype.itemsize
 
     def bytes_taken(self) -> int:
         return sum(self._taken.values())
