@@ -31,7 +31,7 @@ class Reports(_message.Message):
     def __init__(self, card: _Optional[_Union[Card, _Mapping]] = ..., status: _Optional[_Union[_inference_pb2.WorkerStatus, _Mapping]] = ..., signals: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
 
 class Card(_message.Message):
-    __slots__ = ("peer", "fingerprint", "model", "page_tokens", "kv_tokens", "embedding_tokens")
+    __slots__ = ("peer", "fingerprint", "model", "page_tokens", "kv_tokens", "embedding_tokens", "state_pages")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -45,13 +45,15 @@ class Card(_message.Message):
     PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STATE_PAGES_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     fingerprint: _containers.ScalarMap[str, str]
     model: ModelFacts
     page_tokens: int
     kv_tokens: int
     embedding_tokens: int
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., model: _Optional[_Union[ModelFacts, _Mapping]] = ..., page_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., embedding_tokens: _Optional[int] = ...) -> None: ...
+    state_pages: int
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., model: _Optional[_Union[ModelFacts, _Mapping]] = ..., page_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., embedding_tokens: _Optional[int] = ..., state_pages: _Optional[int] = ...) -> None: ...
 
 class ModelFacts(_message.Message):
     __slots__ = ("max_model_len", "vocabulary", "eos_tokens", "image_marker", "generation_config_json", "encoder_decoder")
