@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from tercet_common import logs
 from tercet_common.errors import InvalidRequestError, TercetError
 from tercet_core.batch import Batch
 from tercet_core.leases import Leases
@@ -57,6 +58,8 @@ class Site:
         self.leases = leases
         self.transfers = transfers
         self.bytes_received = 0
+        self.request_ids: dict[int, str] = {}
+        """Of the attempts here, for the log."""
         self.freeing = 0
         """Pages that will be free once the device, or a read, is done with them."""
         self.signals: list[pb.Signal] = []
@@ -79,7 +82,7 @@ class Site:
 
     def fail(self, attempt: int, error: BaseException) -> None:
         if not isinstance(error, TercetError):
-            log.error("attempt %x failed", attempt, exc_info=error)
+            logs.fault(log, "a request failed", error, request_id=self.request_ids.get(attempt))
             error = TercetError(f"{type(error).__name__}: {error}")
         cause = pb.Failed.INVALID if isinstance(error, InvalidRequestError) else pb.Failed.INTERNAL
         self.give_up(attempt, cause, error.message, error.field)

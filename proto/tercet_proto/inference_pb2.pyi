@@ -19,7 +19,7 @@ LENGTH: FinishReason
 TOOL_CALLS: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "prompt_tokens", "chat", "model", "request_id", "max_tokens", "n", "sampling", "beams", "penalties", "stops", "grammar", "logits_processors", "logprobs", "prompt_logprobs", "echo", "skip_special_tokens", "add_special_tokens", "truncate_prompt_tokens", "cache_salt", "priority", "truncate_keeps_start", "running_usage")
+    __slots__ = ("prompt", "prompt_tokens", "chat", "model", "request_id", "max_tokens", "n", "sampling", "beams", "penalties", "stops", "grammar", "logits_processors", "logprobs", "prompt_logprobs", "echo", "skip_special_tokens", "add_special_tokens", "truncate_prompt_tokens", "cache_salt", "priority", "truncate_keeps_start", "running_usage", "timings")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class GenerateRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TRUNCATE_KEEPS_START_FIELD_NUMBER: _ClassVar[int]
     RUNNING_USAGE_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     prompt_tokens: TokenIds
     chat: Chat
@@ -66,7 +67,8 @@ class GenerateRequest(_message.Message):
     priority: int
     truncate_keeps_start: bool
     running_usage: bool
-    def __init__(self, prompt: _Optional[str] = ..., prompt_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., beams: _Optional[_Union[Beams, _Mapping]] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., stops: _Optional[_Union[Stops, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., echo: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., add_special_tokens: _Optional[bool] = ..., truncate_prompt_tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., truncate_keeps_start: _Optional[bool] = ..., running_usage: _Optional[bool] = ...) -> None: ...
+    timings: bool
+    def __init__(self, prompt: _Optional[str] = ..., prompt_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., beams: _Optional[_Union[Beams, _Mapping]] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., stops: _Optional[_Union[Stops, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., echo: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., add_special_tokens: _Optional[bool] = ..., truncate_prompt_tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., truncate_keeps_start: _Optional[bool] = ..., running_usage: _Optional[bool] = ..., timings: _Optional[bool] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -265,20 +267,38 @@ class Grammar(_message.Message):
     def __init__(self, json_object: _Optional[bool] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., choice: _Optional[_Union[Grammar.Choices, _Mapping]] = ..., structural_tag: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("request_id", "choices", "usage", "prompt_text", "prompt_tokens", "prompt_logprobs")
+    __slots__ = ("request_id", "choices", "usage", "prompt_text", "prompt_tokens", "prompt_logprobs", "timings")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TEXT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
     usage: Usage
     prompt_text: str
     prompt_tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprob]
-    def __init__(self, request_id: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_text: _Optional[str] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ...) -> None: ...
+    timings: _containers.RepeatedCompositeFieldContainer[Timing]
+    def __init__(self, request_id: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_text: _Optional[str] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("stage", "start", "seconds", "worker", "attempt", "bytes")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    start: float
+    seconds: float
+    worker: str
+    attempt: int
+    bytes: int
+    def __init__(self, stage: _Optional[str] = ..., start: _Optional[float] = ..., seconds: _Optional[float] = ..., worker: _Optional[str] = ..., attempt: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("index", "text", "tokens", "logprobs", "finish_reason", "score", "reasoning", "tool_calls", "stop_string")
@@ -371,7 +391,7 @@ class Cluster(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "roles", "pid", "state", "requests", "pages_held", "leases", "bytes_received", "pages_total", "device")
+    __slots__ = ("id", "roles", "pid", "state", "requests", "pages_held", "leases", "bytes_received", "pages_total", "device", "transport", "bandwidth", "host", "ranks")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLES_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -382,6 +402,10 @@ class WorkerStatus(_message.Message):
     BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     roles: str
     pid: int
@@ -392,7 +416,11 @@ class WorkerStatus(_message.Message):
     bytes_received: int
     pages_total: int
     device: str
-    def __init__(self, id: _Optional[str] = ..., roles: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., requests: _Optional[int] = ..., pages_held: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[int] = ..., pages_total: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
+    transport: str
+    bandwidth: float
+    host: str
+    ranks: int
+    def __init__(self, id: _Optional[str] = ..., roles: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., requests: _Optional[int] = ..., pages_held: _Optional[int] = ..., leases: _Optional[int] = ..., bytes_received: _Optional[int] = ..., pages_total: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., bandwidth: _Optional[float] = ..., host: _Optional[str] = ..., ranks: _Optional[int] = ...) -> None: ...
 
 class GetMetricsRequest(_message.Message):
     __slots__ = ()
