@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoProcessor
 
 from tercet_common.errors import InvalidRequestError, StartError
 from tercet_common.vocabulary import load_tokenizer
-from tercet_core.models import families
+from tercet_core.models import families, quantised
 from tercet_core.models.decoder import Decoder, LanguageModel, Traits
 from tercet_core.models.rope import check_rope, ropes_of, short_context
 from tercet_core.models.vision import Picture, Tower
@@ -164,8 +164,7 @@ def family_of(folder: Path) -> Family:
             f"The architecture {architecture} is not supported. Use one of: {', '.join(sorted(_FAMILIES))}."
         )
     if quantisation := stated.get("quantization_config"):
-        method = quantisation.get("quant_method", "unnamed")
-        raise StartError(f"The checkpoint's quantisation ({method}) is not supported. Use the unquantised checkpoint.")
+        quantised.check(quantisation)
     try:
         config = _FAMILIES[architecture].read_config(folder, stated)
     except Exception as error:  # transformers' checks raise many kinds
