@@ -115,7 +115,7 @@ class Worker:
         site = self._site
         for router, orders in self._port.receive():
             if orders is None:
-                self._told.pop(router, None)
+                self._told = {other: None for other in self._told if other != router}  # the first may be another now
                 for attempt in [attempt for attempt, owner in self._router_of.items() if owner == router]:
                     self._handle(pb.Signal(attempt=attempt, end=pb.End()))
                     del self._router_of[attempt]
@@ -129,6 +129,7 @@ class Worker:
                 kind = signal.WhichOneof("kind")
                 if kind in _OPENING:
                     self._router_of[signal.attempt] = router
+                    site.request_ids[signal.attempt] = signal.request_id
                 self._handle(signal)
                 self._deliver()
                 if kind == "end":
@@ -145,6 +146,7 @@ class Worker:
     def _handle(self, signal: pb.Signal) -> None:
         kind = signal.WhichOneof("kind")
         if kind == "end":
+            self._site.request_ids.pop(signal.attempt, None)
             self._site.leases.end(signal.attempt)
             for role in self._roles:
                 role.end(signal.attempt)
@@ -185,6 +187,7 @@ class Worker:
         for router, told in self._told.items():
             if told != status:
                 reports[router].status.CopyFrom(status)
+                reports[router].publish_status = router == next(iter(self._told))
                 self._told[router] = status
         for router, report in reports.items():
             self._port.send(router, report)

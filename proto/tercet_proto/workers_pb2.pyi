@@ -19,16 +19,18 @@ class Orders(_message.Message):
     def __init__(self, peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., lost_peers: _Optional[_Iterable[str]] = ..., signals: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ...) -> None: ...
 
 class Reports(_message.Message):
-    __slots__ = ("card", "status", "signals", "tokens")
+    __slots__ = ("card", "status", "signals", "tokens", "publish_status")
     CARD_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     SIGNALS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_STATUS_FIELD_NUMBER: _ClassVar[int]
     card: Card
     status: _inference_pb2.WorkerStatus
     signals: _containers.RepeatedCompositeFieldContainer[Signal]
     tokens: _containers.RepeatedCompositeFieldContainer[Tokens]
-    def __init__(self, card: _Optional[_Union[Card, _Mapping]] = ..., status: _Optional[_Union[_inference_pb2.WorkerStatus, _Mapping]] = ..., signals: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
+    publish_status: bool
+    def __init__(self, card: _Optional[_Union[Card, _Mapping]] = ..., status: _Optional[_Union[_inference_pb2.WorkerStatus, _Mapping]] = ..., signals: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ..., publish_status: _Optional[bool] = ...) -> None: ...
 
 class Card(_message.Message):
     __slots__ = ("peer", "fingerprint", "model", "page_tokens", "kv_tokens", "embedding_tokens", "state_pages")
@@ -94,7 +96,7 @@ class Region(_message.Message):
     def __init__(self, address: _Optional[int] = ..., gpu: _Optional[int] = ...) -> None: ...
 
 class Signal(_message.Message):
-    __slots__ = ("attempt", "sender", "receiver", "describe", "described", "job", "accepted", "prefill", "embed", "kv_offer", "embedding_offer", "release", "prompt_scores", "failed", "end")
+    __slots__ = ("attempt", "sender", "receiver", "describe", "described", "job", "accepted", "prefill", "embed", "kv_offer", "embedding_offer", "release", "prompt_scores", "failed", "end", "mark", "request_id")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +112,8 @@ class Signal(_message.Message):
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     sender: str
     receiver: str
@@ -125,7 +129,37 @@ class Signal(_message.Message):
     prompt_scores: PromptScores
     failed: Failed
     end: End
-    def __init__(self, attempt: _Optional[int] = ..., sender: _Optional[str] = ..., receiver: _Optional[str] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., described: _Optional[_Union[Described, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., kv_offer: _Optional[_Union[Offer, _Mapping]] = ..., embedding_offer: _Optional[_Union[Offer, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., prompt_scores: _Optional[_Union[PromptScores, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+    mark: Mark
+    request_id: str
+    def __init__(self, attempt: _Optional[int] = ..., sender: _Optional[str] = ..., receiver: _Optional[str] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., described: _Optional[_Union[Described, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., embed: _Optional[_Union[Embed, _Mapping]] = ..., kv_offer: _Optional[_Union[Offer, _Mapping]] = ..., embedding_offer: _Optional[_Union[Offer, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., prompt_scores: _Optional[_Union[PromptScores, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class Mark(_message.Message):
+    __slots__ = ("event", "count", "seconds")
+    class Event(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ENCODE_ASKED: _ClassVar[Mark.Event]
+        EMBEDDINGS_CACHED: _ClassVar[Mark.Event]
+        ENCODED: _ClassVar[Mark.Event]
+        PREFILL_BEGUN: _ClassVar[Mark.Event]
+        PREFILLED: _ClassVar[Mark.Event]
+        EMBEDDINGS_READ: _ClassVar[Mark.Event]
+        PAGES_READ: _ClassVar[Mark.Event]
+        PROMPT_READ: _ClassVar[Mark.Event]
+    ENCODE_ASKED: Mark.Event
+    EMBEDDINGS_CACHED: Mark.Event
+    ENCODED: Mark.Event
+    PREFILL_BEGUN: Mark.Event
+    PREFILLED: Mark.Event
+    EMBEDDINGS_READ: Mark.Event
+    PAGES_READ: Mark.Event
+    PROMPT_READ: Mark.Event
+    EVENT_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    event: Mark.Event
+    count: int
+    seconds: float
+    def __init__(self, event: _Optional[_Union[Mark.Event, str]] = ..., count: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("images", "options_json", "cache_salt", "priority")
