@@ -83,6 +83,11 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._prefix + name in self._stored
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """As it is stored. Empty if it is not there."""
+        file, stored = self._stored.get(self._prefix + name, (None, ""))
+        return tuple(file.get_slice(stored).get_shape()) if file else ()
+
     def take(self, name: str, *shape: Size) -> Tensor:
         """Of an axis that is cut, only this rank's share is read."""
         name = self._prefix + name
