@@ -13,8 +13,9 @@ _KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
 def ropes_of(config: Any) -> dict[str | None, dict[str, Any]]:
-    """By kind of layer, or under None if all layers have the same."""
-    ropes = config.rope_parameters
+    """By kind of layer, or under None if all layers have the same. Empty for a model without rotary positions."""
+    if not (ropes := config.rope_parameters):
+        return {}
     return {None: ropes} if "rope_type" in ropes else {kind: ropes[kind] for kind in config.layer_types}
 
 
