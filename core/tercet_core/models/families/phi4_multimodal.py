@@ -66,7 +66,8 @@ class Phi4Multimodal(VisionFamily):
             if not adapter or not name.endswith("_proj.weight"):
                 return weight
             own, rank = weights.under(name.removesuffix(".weight")), adapter["r"]
-            up, down = own.take("lora_B.weight", len(weight), rank), own.take("lora_A.weight", rank, weight.shape[1])
+            outputs, inputs = own.shape_of("weight")
+            up, down = own.take("lora_B.weight", outputs, rank), own.take("lora_A.weight", rank, inputs)
             return weight.float().addmm(up.float(), down.float(), alpha=adapter["lora_alpha"] / rank).to(weight.dtype)
 
         return super().decoder(weights.changed(adapted))
