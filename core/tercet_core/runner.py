@@ -31,6 +31,18 @@ class _Room(NamedTuple):
         return [self.tokens * Token.COLUMNS, *(count * Span.COLUMNS for count in self.tiles)]
 
 
+class Packed(NamedTuple):
+    """A step as the host has planned it. With `Runner.chosen`, it is all that any rank needs to run the step."""
+
+    integers: np.ndarray
+    rooms: list[_Room]
+    spans: list[np.ndarray]
+    tokens: int
+    padded: bool
+    wanted: np.ndarray | None
+    embedded: np.ndarray | None
+
+
 class Runner:
     def __init__(
         self, model: LanguageModel, kv: Tensor, embeddings: Tensor | None, max_rows: int, padded: bool
@@ -56,29 +68,43 @@ class Runner:
 
     def forward(self, batch: Batch) -> Tensor:
         """The hidden rows that the batch asks for, valid until the next call."""
+        return self.run(self._pack(batch))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden)
+
+    def _pack(self, batch: Batch) -> Packed:
         layouts, embedded = batch.layouts(self.model.cross_attends), batch.embeddings()
         cuts = [self._tiling.cut(layout) if runs_triton(self.device) else ([], 0) for layout in layouts]
         tiles, spans = [some for some, _ in cuts], [layout.spans for layout in layouts]
-        wanted = None if batch.decoding == batch.size else upload(batch.outputs(), self.device)
+        wanted = None if batch.decoding == batch.size else batch.outputs()
         place = bisect.bisect_left(self._sizes, batch.size)
         if place < len(self._sizes) and embedded is None:
-            size = self._sizes[place]
-            packed = _pack(layouts, tiles, self._padded_rooms(size))
-            if len(packed) <= len(self._inputs):
-                self._inputs[: len(packed)].copy_(staged(packed, self.device), non_blocking=True)
-                if size in self._graphs:
-                    self._graphs[size].replay()
-                else:
-                    self._run_padded(size, spans)
-                return self._output[: batch.size] if wanted is None else self._output[wanted]
-
+            rooms = self._padded_rooms(self._sizes[place])
+            if len(integers := _pack(layouts, tiles, rooms)) <= len(self._inputs):
+                return Packed(integers, rooms, spans, batch.size, True, wanted, None)
         rooms = [_Room(batch.size, [len(shaped) for shaped in some], parts) for some, parts in cuts]
-        step = self._unpack(upload(_pack(layouts, tiles, rooms), self.device), rooms, spans)
+        return Packed(_pack(layouts, tiles, rooms), rooms, spans, batch.size, False, wanted, embedded)
+
+    def run(self, packed: Packed) -> Tensor:
+        wanted = None if packed.wanted is None else upload(packed.wanted, self.device)
+        if packed.padded:
+            self._inputs[: len(packed.integers)].copy_(staged(packed.integers, self.device), non_blocking=True)
+            if (size := packed.rooms[0].tokens) in self._graphs:
+                self._graphs[size].replay()
+            else:
+                self._run_padded(size, packed.spans)
+            return self._output[: packed.tokens] if wanted is None else self._output[wanted]
+        step = self._unpack(upload(packed.integers, self.device), packed.rooms, packed.spans)
         step.wanted = wanted
-        if embedded is not None and self._embeddings is not None:
-            step.embedded, slots = upload(embedded, self.device)
-            step.embeddings = self._embeddings[slots]
+        if packed.embedded is not None:
+            step.embedded, slots = upload(packed.embedded, self.device)
+            step.embeddings = self._embeddings_at(slots)
         return self.model.forward(step)
+
+    def _embeddings_at(self, slots: Tensor) -> Tensor:
+        assert self._embeddings is not None
+        return self._embeddings[slots]
 
     def warm_up(self) -> None:
         """Compile the kernels, and capture a graph of each size. Only the padding page is written."""

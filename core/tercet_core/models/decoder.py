@@ -16,6 +16,7 @@ from tercet_core.models.blocks import GatedMLP, Linear
 from tercet_core.models.rope import Rotary, ropes_of
 from tercet_core.models.weights import Weights
 from tercet_core.pages import PAGE
+from tercet_core.parallel.shard import share_of
 
 
 @dataclass(slots=True)
@@ -38,6 +39,7 @@ class LanguageModel:
     """What the step loop needs of a model."""
 
     heads: Heads
+    """This rank's."""
     depth: int
     """How many layers keep keys and values."""
     hidden: int
@@ -54,6 +56,7 @@ class LanguageModel:
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """This rank's columns."""
         raise NotImplementedError
 
 
@@ -112,10 +115,10 @@ class SelfAttention:
     """Which of a step's caches is this layer's."""
 
     def __init__(self, config: Any, weights: Weights, traits: Traits, index: int) -> None:
-        self._heads = heads = heads_of(config)
+        heads, q, kv = weights.shard.attention(heads_of(config))
+        self._heads = heads
         own, hidden, bias = weights.under("self_attn"), config.hidden_size, getattr(config, "attention_bias", False)
         kind = config.layer_types[index] if getattr(config, "layer_types", None) else None
-        q, kv = heads.queries * heads.size, heads.kv * heads.size
         qkv = {"qkv_proj": q + 2 * kv} if traits.merged else {"q_proj": q, "k_proj": kv, "v_proj": kv}
         window = config.sliding_window if traits.windows and kind != "full_attention" else None
         self._rope = kind if kind in ropes_of(config) else None
@@ -143,7 +146,7 @@ class SelfAttention:
 class DenseMLP:
     def __init__(self, config: Any, weights: Weights, traits: Traits, index: int) -> None:
         own, bias = weights.under("mlp"), getattr(config, "mlp_bias", False)
-        hidden, inner = config.hidden_size, config.intermediate_size
+        hidden, inner = config.hidden_size, weights.shard.cut(config.intermediate_size, 1, "MLP units")
         up = {"gate_up_proj": 2 * inner} if traits.merged else {"gate_proj": inner, "up_proj": inner}
         self._before = load_norm(config, weights, traits.before_mlp)
         self._after = load_norm(config, weights, traits.after_mlp) if traits.after_mlp else None
@@ -161,7 +164,7 @@ class DenseMLP:
 class Decoder(LanguageModel):
     def __init__(self, config: Any, weights: Weights, body: str, tied: bool, traits: Traits) -> None:
         """`body` is the prefix of all weights but the head's."""
-        self.heads = heads_of(config)
+        self.heads = weights.shard.attention(heads_of(config))[0]
         self.hidden, self.width, own = config.hidden_size, config.vocab_size, weights.under(body)
         copies = [f"{body}.embed_tokens.weight", *["lm_head.weight"] * tied]
         table = next(filter(weights.has, copies), copies[0])  # a checkpoint may keep either of two tied weights
@@ -180,7 +183,9 @@ class Decoder(LanguageModel):
         self._last_mixer = next(mixer for mixer, _ in reversed(self._layers) if mixer)
         self._norm = load_norm(config, own, "norm")
         shared = tied and (table == "lm_head.weight" or not weights.has("lm_head.weight"))
-        self._head = Linear(self._table if shared else weights.take("lm_head.weight", self.width, self.hidden))
+        rows = weights.shard.logits(self.width)
+        head = share_of(self._table, rows) if shared else weights.take("lm_head.weight", rows, self.hidden)
+        self._head = Linear(head)
 
     def forward(self, step: Step) -> Tensor:
         x = F.embedding(step.ids, self._table)

@@ -42,7 +42,7 @@ class Selector:
     def warm_up(self) -> None:
         """Compile the kernels, and have torch load its own."""
         source = torch.zeros(2, dtype=torch.int64, device=self._device)
-        scores, _ = score(self._runner.model.logits(self._runner.final_rows[source]), source, 1, self._vocabulary)
+        scores, _ = score(self._runner.logits(self._runner.final_rows[source]), source, 1, self._vocabulary)
         mask(scores, source, source.new_full((2, self._mask_words()), -1, dtype=torch.int32))
         draw(scores, scores.new_ones(2, 3), source.new_zeros(2, 3, dtype=torch.int32))
         tokens = best(scores[None], scores.new_zeros(1, 2), 4)[2]
@@ -103,7 +103,7 @@ class Selector:
             joining = self._runner.final_rows[both[len(sources) :]]
             hidden = joining if hidden is None else torch.cat([hidden, joining])
         assert hidden is not None
-        return self._runner.model.logits(hidden), both[: len(sources)]
+        return self._runner.logits(hidden), both[: len(sources)]
 
     def _constrain(self, groups: Sequence[Group], firsts: Sequence[int], scores: Tensor) -> None:
         """Built-in processors, then registered ones, then the grammar, which thus has the last word."""

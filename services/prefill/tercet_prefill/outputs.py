@@ -28,7 +28,7 @@ class Outputs:
         for start in range(0, len(following), _ROWS_AT_ONCE):
             self._runner.beat()
             tokens = following[start : start + _ROWS_AT_ONCE].astype(np.int64)
-            logprobs = self._runner.model.logits(hidden[row + start :][: len(tokens)]).float().log_softmax(1)
+            logprobs = self._runner.logits(hidden[row + start :][: len(tokens)]).float().log_softmax(1)
             own = logprobs.gather(1, upload(tokens, hidden.device)[:, None])[:, 0]
             parts.append((tokens, download(own), Alternatives(logprobs[:, : self._vocabulary], top)))
         return lambda: [
