@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from nixl import _bindings as nixl
 
+from tercet_core.pieces import Leg, kv_legs, whole_pages
 from tercet_proto import workers_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -36,20 +37,38 @@ class _Read:
     deadline: float
     done: Future[int] = field(default_factory=Future)
     handle: int | None = None
-    confirming: bool = False
+    posted: int = 0  # legs
+
+
+@dataclass(slots=True)
+class _Owner:
+    peer: pb.Peer
+    legs: dict[PoolName, list[Leg]]
+    agents: list[str] = field(default_factory=list)  # that are connected
 
 
 class Transfers:
-    def __init__(self, name: str, pools: dict[PoolName, torch.Tensor], stamps: np.ndarray, timeout: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        pools: dict[PoolName, torch.Tensor],
+        stamps: np.ndarray,
+        timeout: float,
+        rank: int = 0,
+        first_head: int = 0,
+    ) -> None:
+        """`name` is the worker's. The KV pool is [pages, this rank's KV heads, ...]."""
         self._pools = pools
+        self._stamps = stamps
+        self._rank, self._first_head = rank, first_head
         self._timeout = timeout
         self._seen_stamps = np.zeros(_MOST_READS, np.uint64)
-        self._peers: dict[str, pb.Peer] = {}
+        self._peers: dict[str, _Owner] = {}
         self._waiting: list[_Read] = []
         self._active: dict[int, _Read] = {}  # by place in _seen_stamps
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._identity: Future[pb.Peer] = Future()
-        self._thread = threading.Thread(target=self._run, args=(name, stamps), name="transfers", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(name,), name="transfers", daemon=True)
         self._thread.start()
 
     def identity(self) -> pb.Peer:
@@ -71,9 +90,9 @@ class Transfers:
         self._orders.put(None)
         self._thread.join()
 
-    def _run(self, name: str, stamps: np.ndarray) -> None:
+    def _run(self, name: str) -> None:
         try:
-            self._identity.set_result(self._open(name, stamps))
+            self._identity.set_result(self._open(name))
         except Exception as error:
             self._identity.set_exception(error)
             return
@@ -96,7 +115,7 @@ class Transfers:
                 except Exception as error:  # NIXL's errors have no common base
                     self._finish(place, TransferError(f"reading from worker {read.peer} failed: {error}"))
 
-    def _open(self, name: str, stamps: np.ndarray) -> pb.Peer:
+    def _open(self, name: str) -> pb.Peer:
         # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a core, so its bindings are used.
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, 100_000
@@ -106,52 +125,64 @@ class Transfers:
                 torch.cuda.set_device(tensor.device)
                 torch.cuda.synchronize()  # gives this thread the context, which UCX looks for
             regions[pool] = pb.Region(address=tensor.data_ptr(), gpu=tensor.device.index if tensor.is_cuda else None)
-        self._agent = nixl.nixlAgent(name, config)
+        self._agent = nixl.nixlAgent(agent := f"{name}/{self._rank}", config)
         self._agent.createBackend("UCX", {})
+        stamps, kv = self._stamps, self._pools.get("kv")
         memory = [(regions[pool], tensor.nbytes) for pool, tensor in self._pools.items()]
         memory += [(pb.Region(address=array.ctypes.data), array.nbytes) for array in (stamps, self._seen_stamps)]
         for region, size in memory:
             self._agent.registerMem(nixl.nixlRegDList(_segment(region), [(region.address, size, region.gpu, "")]), [])
-        return pb.Peer(
-            id=name,
+        rank = pb.Rank(
+            agent=agent,
             nixl_metadata=self._agent.getLocalMD(),
             kv=regions.get("kv"),
-            embeddings=regions.get("embeddings"),
-            stamps=pb.Region(address=stamps.ctypes.data),
+            first_head=self._first_head,
+            heads=0 if kv is None else kv.shape[1],
+        )
+        return pb.Peer(
+            id=name, ranks=[rank], embeddings=regions.get("embeddings"), stamps=pb.Region(address=stamps.ctypes.data)
         )
 
     def _meet(self, peer: pb.Peer) -> None:
-        if peer.id in self._peers or peer.id == self.identity().id:
+        own = self._identity.result()
+        if peer.id in self._peers or peer.id == own.id:
             return
+        owner = self._peers[peer.id] = _Owner(peer, {})
+        if "kv" in self._pools:
+            owner.legs["kv"] = kv_legs(own.ranks[0], self._rank, peer.ranks, self._pools["kv"][0, 0].nbytes)
+        if "embeddings" in self._pools:
+            page_bytes = self._pools["embeddings"][0].nbytes
+            owner.legs["embeddings"] = [whole_pages(own.embeddings, peer.embeddings, page_bytes)]
         try:
-            self._agent.loadRemoteMD(peer.nixl_metadata)
-            self._peers[peer.id] = peer
+            for rank in {0, *(leg.rank for leg in owner.legs.get("kv", ()))}:
+                self._agent.loadRemoteMD(peer.ranks[rank].nixl_metadata)
+                owner.agents.append(peer.ranks[rank].agent)
         except Exception as error:
             log.warning("cannot reach worker %s over NIXL: %s", peer.id, error)
+            self._forget(peer.id)
 
     def _forget(self, peer: str) -> None:
-        if self._peers.pop(peer, None):
+        for agent in self._peers.pop(peer).agents if peer in self._peers else ():
             try:
-                self._agent.invalidateRemoteMD(peer)
+                self._agent.invalidateRemoteMD(agent)
             except nixl.nixlNotFoundError:  # NIXL drops a peer by itself when it sees the connection break
-                log.debug("worker %s was already disconnected", peer)
+                log.debug("%s was already disconnected", agent)
         for place in [place for place, read in self._active.items() if read.peer == peer]:
             self._finish(place, TransferError(f"worker {peer} is gone"))
 
     def _advance(self, place: int, read: _Read) -> None:
-        """Read the pages, then the lease's stamp."""
+        """Read the pages from each rank that holds some of our heads, then the lease's stamp."""
         if read.peer not in self._peers:
             raise TransferError("it is gone")
-        peer, page_bytes = self._peers[read.peer], self._pools[read.pool][0].nbytes
-        if read.handle is None:
-            ours, theirs = getattr(self.identity(), read.pool), getattr(peer, read.pool)
-            status = self._post(read, ours, read.pages, theirs, read.offer.pages, page_bytes)
-        else:
-            status = self._agent.getXferStatus(read.handle)
-        if status == nixl.NIXL_SUCCESS and not read.confirming:
-            read.confirming = True
-            seen = pb.Region(address=self._seen_stamps.ctypes.data)
-            status = self._post(read, seen, [place], peer.stamps, [read.offer.lease.slot], self._seen_stamps.itemsize)
+        peer, legs = self._peers[read.peer].peer, self._peers[read.peer].legs[read.pool]
+        status = nixl.NIXL_SUCCESS if read.handle is None else self._agent.getXferStatus(read.handle)
+        while status == nixl.NIXL_SUCCESS and read.posted <= len(legs):
+            if read.posted < len(legs):
+                status = self._post(read, peer, legs[read.posted], read.pages, read.offer.pages)
+            else:
+                seen = pb.Region(address=self._seen_stamps.ctypes.data)
+                stamp = whole_pages(seen, peer.stamps, self._seen_stamps.itemsize)
+                status = self._post(read, peer, stamp, [place], [read.offer.lease.slot])
         if status != nixl.NIXL_SUCCESS:
             if time.monotonic() > read.deadline:
                 self._forget(read.peer)  # closing the connection is what stops a read that is under way
@@ -159,20 +190,14 @@ class Transfers:
         elif self._seen_stamps[place] != read.offer.lease.stamp:
             raise TransferError("the lease ran out")
         else:
-            self._finish(place, page_bytes * len(read.pages))
+            self._finish(place, self._pools[read.pool][0].nbytes * len(read.pages))
 
-    def _post(
-        self, read: _Read, ours: pb.Region, into: Sequence[int], theirs: pb.Region, source: Sequence[int], size: int
-    ) -> Any:
+    def _post(self, read: _Read, peer: pb.Peer, leg: Leg, into: Sequence[int], source: Sequence[int]) -> Any:
         self._release(read)
-        local, remote = np.array(into, np.int64), np.array(source, np.int64)
-        starts = np.flatnonzero(np.r_[True, (np.diff(local) != 1) | (np.diff(remote) != 1)])
-        sizes = np.diff(starts, append=len(local)) * size
-        lists = []
-        for region, pages in ((ours, local), (theirs, remote)):
-            pieces = np.stack([region.address + pages[starts] * size, sizes, np.full_like(sizes, region.gpu)], axis=1)
-            lists.append(nixl.nixlXferDList(_segment(region), pieces.astype(np.uint64)))
-        read.handle = self._agent.createXferReq(nixl.NIXL_READ, *lists, read.peer, "", [])
+        sides = zip((leg.ours, leg.theirs), leg.pieces(into, source), strict=True)
+        lists = [nixl.nixlXferDList(_segment(side.pool), pieces.astype(np.uint64)) for side, pieces in sides]
+        read.handle = self._agent.createXferReq(nixl.NIXL_READ, *lists, peer.ranks[leg.rank].agent, "", [])
+        read.posted += 1
         return self._agent.postXferReq(read.handle, "")
 
     def _release(self, read: _Read) -> None:

@@ -32,14 +32,16 @@ class Worker:
         roles: Sequence[Role],
         runner: Runner | None,
         device: torch.device,
+        devices: str = "",
     ) -> None:
-        """`roles` are in the order of a request's way: encoder, prefill, decode."""
+        """`roles` are in the order of a request's way: encoder, prefill, decode. `devices` names every rank's."""
         self.card = card
         self._letters = letters
         self._site = site
         self._roles = roles
         self._runner = runner
         self._device = device
+        self._devices = devices
         self._handlers = {kind: getattr(role, f"on_{kind}") for role in roles for kind in role.signals}
         self._router_of: dict[int, int] = {}
         self._told: dict[int, api.WorkerStatus | None] = {}
@@ -182,7 +184,7 @@ class Worker:
             pages_total=site.kv.total + site.embeddings.total,
             leases=len(site.leases),
             bytes_received=site.bytes_received,
-            device=str(self._device),
+            device=self._devices,
         )
         for router, told in self._told.items():
             if told != status:

@@ -74,18 +74,30 @@ class ModelFacts(_message.Message):
     def __init__(self, max_model_len: _Optional[int] = ..., vocabulary: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., image_marker: _Optional[int] = ..., generation_config_json: _Optional[str] = ..., encoder_decoder: _Optional[bool] = ...) -> None: ...
 
 class Peer(_message.Message):
-    __slots__ = ("id", "nixl_metadata", "kv", "embeddings", "stamps")
+    __slots__ = ("id", "ranks", "embeddings", "stamps")
     ID_FIELD_NUMBER: _ClassVar[int]
-    NIXL_METADATA_FIELD_NUMBER: _ClassVar[int]
-    KV_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     STAMPS_FIELD_NUMBER: _ClassVar[int]
     id: str
-    nixl_metadata: bytes
-    kv: Region
+    ranks: _containers.RepeatedCompositeFieldContainer[Rank]
     embeddings: Region
     stamps: Region
-    def __init__(self, id: _Optional[str] = ..., nixl_metadata: _Optional[bytes] = ..., kv: _Optional[_Union[Region, _Mapping]] = ..., embeddings: _Optional[_Union[Region, _Mapping]] = ..., stamps: _Optional[_Union[Region, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., embeddings: _Optional[_Union[Region, _Mapping]] = ..., stamps: _Optional[_Union[Region, _Mapping]] = ...) -> None: ...
+
+class Rank(_message.Message):
+    __slots__ = ("agent", "nixl_metadata", "kv", "first_head", "heads")
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    NIXL_METADATA_FIELD_NUMBER: _ClassVar[int]
+    KV_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    agent: str
+    nixl_metadata: bytes
+    kv: Region
+    first_head: int
+    heads: int
+    def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[bytes] = ..., kv: _Optional[_Union[Region, _Mapping]] = ..., first_head: _Optional[int] = ..., heads: _Optional[int] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ("address", "gpu")

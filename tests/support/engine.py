@@ -14,8 +14,10 @@ from secrets import token_hex
 
 import torch
 
-from tercet.compose import build_worker, check_model
+from tercet.compose import build_follower, build_worker, check_model
+from tercet_common.errors import StartError
 from tercet_common.port import Port
+from tercet_common.rank import Rank
 from tercet_router import server
 from tercet_router.dispatch import Dispatcher
 from tests.support.served import Served
@@ -32,9 +34,13 @@ def start_engine(setup):
     spec = settings.workers or "epd"
     if not check_model(settings, folder):
         spec = spec.replace("e", "")
-    role_sets = [roles for count, roles in re.findall(r"(\d*)([epd]+)", spec) for _ in range(int(count or 1))]
+    seats = [
+        (roles, 1 if roles == "e" else int(size or settings.tensor_parallel))
+        for count, roles, size in re.findall(r"(\d*)([epd]+)(?::(\d+))?", spec)
+        for _ in range(int(count or 1))
+    ]
     with contextlib.ExitStack() as stack:
-        workers = [build_worker(settings, folder, f"{r}-{token_hex(3)}", r, gpu, _MEMORY_BYTES) for r in role_sets]
+        workers = [_build(settings, roles, size, gpu, stack) for roles, size in seats]
         ports = [Port(worker.card, "127.0.0.1", _NEVER_FROZEN) for worker in workers]
         for worker, port in zip(workers, ports, strict=True):
             stack.enter_context(_running(worker, port))
@@ -47,6 +53,21 @@ def start_engine(setup):
             assert time.monotonic() < deadline, "A worker never reached the router."
             time.sleep(0.02)
         yield served
+
+
+def _build(settings, roles, size, gpu, stack):
+    """The other ranks are threads too, and take the same GPU."""
+    folder, name = Path(settings.model), f"{roles}-{token_hex(3)}"
+
+    def follow(number):
+        with contextlib.suppress(StartError):  # rank 0 raises it too
+            build_follower(settings, folder, gpu, _MEMORY_BYTES, Rank(name, number, size)).run()
+
+    for number in range(1, size):
+        thread = threading.Thread(target=follow, args=(number,), daemon=True)
+        thread.start()
+        stack.callback(thread.join, 5)
+    return build_worker(settings, folder, name, roles, gpu, _MEMORY_BYTES, Rank(name, 0, size))
 
 
 @contextlib.contextmanager

@@ -65,6 +65,12 @@ class Shard:
             raise self._refusal(count, what, f"divides {count}")
         return self._piece(count * each, self.number * count // self.size * each, count // self.size * each)
 
+    def units(self, count: int) -> Size:
+        """An MLP's inner axis, of any length: its shares need not be equal."""
+        step = _ALIGNED if count % _ALIGNED == 0 and count >= _ALIGNED * self.size else 1
+        start, end = (count // step * number // self.size * step for number in (self.number, self.number + 1))
+        return self._piece(count, start, end - start)
+
     def kv_heads(self, count: int) -> range:
         """With more ranks than KV heads, neighbours each hold the same one."""
         if count % self.size and self.size % count:

@@ -71,7 +71,7 @@ class Bart(Seq2SeqFamily):
         def sublayer(first: Function, last: Linear, name: str) -> Sublayer:
             return Sublayer(first, last, LayerNorm(weights.under(f"{name}_layer_norm"), hidden, _EPS), self.norm_first)
 
-        sizes = (hidden, weights.shard.cut(getattr(self.config, f"{side}_ffn_dim"), 1, "MLP units"), hidden)
+        sizes = (hidden, weights.shard.units(getattr(self.config, f"{side}_ffn_dim")), hidden)
         mlp, cross = GeluMLP(weights, ("fc1", "fc2"), sizes, self.config.activation_function), None
         if side == "decoder":
             queries = sublayer(project("encoder_attn", "q"), out("encoder_attn"), "encoder_attn")

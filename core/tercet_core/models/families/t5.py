@@ -79,7 +79,7 @@ class T5(Seq2SeqFamily):
 
     def _mlp(self, weights: Weights) -> Sublayer:
         config, own, norm = self.config, weights.under("DenseReluDense"), self._norm(weights, "layer_norm")
-        inner = weights.shard.cut(config.d_ff, 1, "MLP units")
+        inner = weights.shard.units(config.d_ff)
         up = Linear.load(
             own, config.d_model, dict.fromkeys(("wi_0", "wi_1") if config.is_gated_act else ("wi",), inner)
         )
