@@ -58,20 +58,24 @@ class Card(_message.Message):
     def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., model: _Optional[_Union[ModelFacts, _Mapping]] = ..., page_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., embedding_tokens: _Optional[int] = ..., state_pages: _Optional[int] = ...) -> None: ...
 
 class ModelFacts(_message.Message):
-    __slots__ = ("max_model_len", "vocabulary", "eos_tokens", "image_marker", "generation_config_json", "encoder_decoder")
+    __slots__ = ("max_model_len", "vocabulary", "eos_tokens", "image_marker", "generation_config_json", "encoder_decoder", "video_marker", "video_wrapper")
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_MARKER_FIELD_NUMBER: _ClassVar[int]
     GENERATION_CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_MARKER_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_WRAPPER_FIELD_NUMBER: _ClassVar[int]
     max_model_len: int
     vocabulary: int
     eos_tokens: _containers.RepeatedScalarFieldContainer[int]
     image_marker: int
     generation_config_json: str
     encoder_decoder: bool
-    def __init__(self, max_model_len: _Optional[int] = ..., vocabulary: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., image_marker: _Optional[int] = ..., generation_config_json: _Optional[str] = ..., encoder_decoder: _Optional[bool] = ...) -> None: ...
+    video_marker: int
+    video_wrapper: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, max_model_len: _Optional[int] = ..., vocabulary: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., image_marker: _Optional[int] = ..., generation_config_json: _Optional[str] = ..., encoder_decoder: _Optional[bool] = ..., video_marker: _Optional[int] = ..., video_wrapper: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("id", "ranks", "embeddings", "stamps")
@@ -174,16 +178,18 @@ class Mark(_message.Message):
     def __init__(self, event: _Optional[_Union[Mark.Event, str]] = ..., count: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Describe(_message.Message):
-    __slots__ = ("images", "options_json", "cache_salt", "priority")
+    __slots__ = ("images", "options_json", "cache_salt", "priority", "videos")
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    VIDEOS_FIELD_NUMBER: _ClassVar[int]
     images: _containers.RepeatedCompositeFieldContainer[_inference_pb2.Image]
     options_json: str
     cache_salt: str
     priority: int
-    def __init__(self, images: _Optional[_Iterable[_Union[_inference_pb2.Image, _Mapping]]] = ..., options_json: _Optional[str] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ...) -> None: ...
+    videos: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, images: _Optional[_Iterable[_Union[_inference_pb2.Image, _Mapping]]] = ..., options_json: _Optional[str] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., videos: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Described(_message.Message):
     __slots__ = ("images",)
@@ -192,20 +198,26 @@ class Described(_message.Message):
     def __init__(self, images: _Optional[_Iterable[_Union[ImageLayout, _Mapping]]] = ...) -> None: ...
 
 class ImageLayout(_message.Message):
-    __slots__ = ("hash", "tokens", "embeddings", "grid", "start", "end")
+    __slots__ = ("hash", "tokens", "embeddings", "grid", "start", "end", "placeholder", "frame_times", "frame_starts")
     HASH_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     GRID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    FRAME_TIMES_FIELD_NUMBER: _ClassVar[int]
+    FRAME_STARTS_FIELD_NUMBER: _ClassVar[int]
     hash: bytes
     tokens: _containers.RepeatedScalarFieldContainer[int]
     embeddings: int
     grid: _containers.RepeatedScalarFieldContainer[int]
     start: int
     end: int
-    def __init__(self, hash: _Optional[bytes] = ..., tokens: _Optional[_Iterable[int]] = ..., embeddings: _Optional[int] = ..., grid: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+    placeholder: int
+    frame_times: _containers.RepeatedScalarFieldContainer[int]
+    frame_starts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, hash: _Optional[bytes] = ..., tokens: _Optional[_Iterable[int]] = ..., embeddings: _Optional[int] = ..., grid: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., placeholder: _Optional[int] = ..., frame_times: _Optional[_Iterable[int]] = ..., frame_starts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("tokens", "images", "cache_salt", "logprobs", "priority", "arrival", "long_rope")
