@@ -113,12 +113,14 @@ class Message(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., name: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("text", "image")
+    __slots__ = ("text", "image", "video")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_FIELD_NUMBER: _ClassVar[int]
     text: str
     image: Image
-    def __init__(self, text: _Optional[str] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
+    video: Image
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[_Union[Image, _Mapping]] = ..., video: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("data", "low_detail")
@@ -367,18 +369,20 @@ class GetModelRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "max_model_len", "takes_images", "default_sampling", "encoder_decoder")
+    __slots__ = ("name", "max_model_len", "takes_images", "default_sampling", "encoder_decoder", "takes_videos")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
+    TAKES_VIDEOS_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_model_len: int
     takes_images: bool
     default_sampling: Sampling
     encoder_decoder: bool
-    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., takes_images: _Optional[bool] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., encoder_decoder: _Optional[bool] = ...) -> None: ...
+    takes_videos: bool
+    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., takes_images: _Optional[bool] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., encoder_decoder: _Optional[bool] = ..., takes_videos: _Optional[bool] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
     __slots__ = ()
