@@ -2,10 +2,12 @@
 
 import logging
 import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tercet_common import logs
@@ -75,6 +77,9 @@ class Site:
         signal = pb.Signal(attempt=attempt, sender=self.id, receiver=receiver, **kind)
         (self.own_signals if receiver == self.id else self.signals).append(signal)
 
+    def mark(self, attempt: int, event: "pb.Mark.Event", count: int = 0, seconds: float = 0) -> None:
+        self.send(attempt, ROUTER, mark=pb.Mark(event=event, count=count, seconds=seconds))
+
     def give_up(self, attempt: int, cause: "pb.Failed.Cause", message: str, field: str = "") -> None:
         """Tell the router, and end the attempt in every role here."""
         self.send(attempt, ROUTER, failed=pb.Failed(cause=cause, message=message, field=field))
@@ -120,6 +125,10 @@ class Site:
             offer.lease.CopyFrom(self.leases.grant(attempt, pool, pages))
             self.send(attempt, receiver, **{kind: offer})
 
+        if name == "embeddings":
+            self.after_device(partial(self.mark, attempt, pb.Mark.ENCODED))
+        elif offer.HasField("handoff"):
+            self.after_device(partial(self.mark, attempt, pb.Mark.PREFILLED, offer.handoff.cached_tokens))
         pool.share(pages)
         if receiver == self.id:
             self.send(attempt, receiver, **{kind: offer})
@@ -133,7 +142,9 @@ class Site:
         """Read an offer into `pages`, which stay out of the pool until the read is over, whatever becomes of it."""
         pool = getattr(self, name)
         pool.share(pages)
-        read = self.transfers.read(signal.sender, name, offer, pages)
+        asked, read = time.perf_counter(), self.transfers.read(signal.sender, name, offer, pages)
+        of_pages = pb.Mark.PROMPT_READ if offer.HasField("handoff") else pb.Mark.PAGES_READ
+        event = of_pages if name == "kv" else pb.Mark.EMBEDDINGS_READ
 
         def arrived() -> None:
             pool.release(pages)
@@ -142,6 +153,7 @@ class Site:
                 self.give_up(signal.attempt, pb.Failed.LOST, str(error))
             else:
                 self.bytes_received += read.result()
+                self.mark(signal.attempt, event, read.result(), time.perf_counter() - asked)
                 then()
 
         self.when_done(read, arrived)
