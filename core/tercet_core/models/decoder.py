@@ -146,7 +146,7 @@ class SelfAttention:
 class DenseMLP:
     def __init__(self, config: Any, weights: Weights, traits: Traits, index: int) -> None:
         own, bias = weights.under("mlp"), getattr(config, "mlp_bias", False)
-        hidden, inner = config.hidden_size, weights.shard.cut(config.intermediate_size, 1, "MLP units")
+        hidden, inner = config.hidden_size, weights.shard.units(config.intermediate_size)
         up = {"gate_up_proj": 2 * inner} if traits.merged else {"gate_proj": inner, "up_proj": inner}
         self._before = load_norm(config, weights, traits.before_mlp)
         self._after = load_norm(config, weights, traits.after_mlp) if traits.after_mlp else None
