@@ -198,7 +198,7 @@ async def simulate(seed):
         status = host.link.status
         assert (status.requests, status.pages_held, status.leases, host.site.freeing, host.link.load) == (0,) * 5
     samples = world.dispatcher.retries.collect()[0].samples
-    return {sample.labels["cause"] for sample in samples}
+    return {sample.labels["cause"] for sample in samples if sample.name.endswith("_total") and sample.value}
 
 
 async def simulate_all(seeds):
