@@ -107,6 +107,8 @@ class Prefill(Role):
             if due and (admitting or prompt.order.pages):
                 admitting &= self._admit(prompt)
             if prompt.pages and budget > 0 and (chunk := self._next_chunk(prompt, budget)):
+                if prompt.computed == prompt.cached:
+                    self._site.mark(prompt.attempt, pb.Mark.PREFILL_BEGUN)
                 self._planned.append((prompt, chunk, batch.add_chunk(chunk)))
                 budget -= len(chunk.tokens)
 
@@ -132,6 +134,7 @@ class Prefill(Role):
         if images:
             source = images[0] if self._is_source else None
             embed = pb.Embed(images=missing, source=source, priority=order.prompt.priority)
+            site.mark(prompt.attempt, pb.Mark.ENCODE_ASKED, len(missing))
             site.send(prompt.attempt, order.encoder, embed=embed)
         return True
 
