@@ -57,6 +57,12 @@ class Settings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto is bfloat16 on a GPU and float32 on a CPU."
     )
+    quantization: Literal["fp8"] | None = Field(
+        None, description="Keep the language model's projections as 8-bit floats. It changes the answers."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        "auto", description="auto is the model's dtype. fp8 holds twice the tokens, and changes the answers."
+    )
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy fills the weights with random numbers.")
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens in a prompt and its output. Default: the model's."
