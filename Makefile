@@ -17,7 +17,7 @@ export PATH := $(PATH):$(CURDIR)/.venv/tools/bin
 PROTOC = $(PYTHON) -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
 	proto/tercet_proto/*.proto
 
-.PHONY: run test test-gpu test-clients chaos bench lint proto
+.PHONY: run test test-gpu test-clients chaos bench lint proto schema
 
 run: $(INSTALLED)
 	$(PYTHON) -m tercet serve $(MODEL) --workers $(WORKERS) $(ARGS)
@@ -50,6 +50,9 @@ lint: $(INSTALLED)
 
 proto: $(INSTALLED)
 	$(call PROTOC,proto)
+
+schema: $(INSTALLED)
+	$(PYTHON) deploy/helm/schema.py
 
 .venv/bin/python:
 	python3 -m venv .venv
