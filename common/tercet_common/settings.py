@@ -89,6 +89,12 @@ class Settings(BaseModel):
     max_request_bytes: int = Field(64 << 20, ge=1024, description="The largest request.")
     max_images: int = Field(16, ge=0, description="The most images in a request.")
     max_image_pixels: int = Field(64_000_000, ge=1, description="The most pixels in an image.")
+    max_videos: int = Field(4, ge=0, description="The most videos in a request.")
+    max_video_pixels: int = Field(20_000_000_000, ge=1, description="The most pixels in all of a video's frames.")
+    max_video_frames: int = Field(768, ge=2, description="The most frames that are taken from a video.")
+    max_video_tokens: int | None = Field(
+        None, ge=32, description="A video is scaled down to this many tokens. Default: half the context, up to 16384."
+    )
     max_requests: int = Field(2048, ge=1, description="The most requests running or queued at a router.")
     grammar_timeout: float = Field(10, gt=0, description="Seconds that a grammar may take to compile.")
     lease_timeout: float = Field(60, gt=0, description="Seconds after which offered pages that nobody read are freed.")
