@@ -29,6 +29,8 @@ class Link:
         self.roles = status.roles
         self.status = status
         self.paired = False
+        self.published = False
+        """Whether its status goes into this router's metrics. Each worker picks one router for that."""
         self.load = 0
         """This router's attempts here."""
         self.backlog = 0
@@ -99,6 +101,7 @@ async def attach(address: str, listener: Listener, patience: float) -> None:
                         card = reports.card
                     if card is not None and not link and reports.HasField("status"):
                         link = Link(card, reports.status)
+                        link.published = reports.publish_status
                         listener.joined(link)
                         tasks.create_task(write(link))
                 raise EOFError("it closed the stream")
