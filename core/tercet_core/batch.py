@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class Token(IntEnum):
     PARTS = 6  # how many partial results its attention has, and
     FIRST_PART = 7  # where they lie; both are the attention kernel's to fill
     POSITION = 8  # and the next two: its rotary position on each axis
+    RUN = 11  # its row of `Layout.runs`
     COLUMNS = 12
 
 
@@ -34,6 +36,18 @@ class Span(IntEnum):
     COLUMNS = 8
 
 
+class Run(IntEnum):
+    """The columns of `Layout.runs`. A run is some neighbouring tokens that advance one recurrent state."""
+
+    TOKEN = 0
+    COUNT = 1
+    FRESH = 2  # 1 if they start a prompt, and so from a state of zeros
+    SOURCE = 3  # where the pages of the state before them start in `Layout.table`,
+    FORK = 4  # but for FORK * parent
+    TARGET = 5  # where those of the state after them do
+    COLUMNS = 8
+
+
 AXES = 3
 
 
@@ -42,6 +56,14 @@ class Layout:
     tokens: np.ndarray
     spans: np.ndarray
     table: np.ndarray
+    runs: np.ndarray | None = None  # those of one token first
+
+
+class Carry(NamedTuple):
+    """[rows, pages] each: the recurrent states that a group's rows read, and those that they write."""
+
+    sources: np.ndarray
+    targets: np.ndarray
 
 
 @dataclass(slots=True)
@@ -55,6 +77,7 @@ class Chunk:
     embedded: np.ndarray  # the tokens that stand for an embedding, and
     embedding_slots: np.ndarray  # where each embedding lies
     outputs: int  # how many of the last hidden rows are wanted
+    state: np.ndarray | None = None  # the pages of the prompt's recurrent state
 
 
 def ranks(counts: np.ndarray) -> np.ndarray:
@@ -75,6 +98,7 @@ class Batch:
         self._known: list[int] = []
         self._tables: list[np.ndarray] = []
         self._chunks: list[Chunk] = []
+        self._carries: list[Carry] = []
 
     def add_group(self, prompt: np.ndarray, tails: np.ndarray, position: int, ids: list[int] | int, forks: bool) -> int:
         """Add a token to each row of a group, and return the first row.
@@ -93,6 +117,10 @@ class Batch:
         self._tables += (prompt, tails.ravel())
         self.rows = self.size = self.decoding = self._outputs = self.rows + rows
         return self.rows - rows
+
+    def carry(self, carry: Carry) -> None:
+        """Give the group just added its recurrent states. If it `forks`, a row reads the source of its parent."""
+        self._carries.append(carry)
 
     def add_draft(self, ids: list[int], slots: np.ndarray, position: int) -> int:
         """Add a lone row's next token and the guesses after it, which have the last of `slots`."""
@@ -128,7 +156,8 @@ class Batch:
         attend to nothing."""
         whole = self._layout(joined=not cross)
         if not cross:
-            return [whole]
+            carries = self._carries or any(chunk.state is not None for chunk in self._chunks)
+            return [self._with_runs(whole) if carries else whole]
         spans = whole.spans[whole.spans[:, Span.QUERY] < self.rows]
         tails, prompts = spans[spans[:, Span.PART] == 1], spans[spans[:, Span.PART] == 0]
         tails[:, Span.PART] = 0
@@ -172,6 +201,26 @@ class Batch:
         starts = np.where(forks, offsets + prompt, own)
         tails = _spans(np.arange(len(tokens)), 1, starts, length, prompt, forks * length, 1)
         return [shared, tails[(rows > 1) | (not joined)]]
+
+    def _with_runs(self, layout: Layout) -> Layout:
+        """Every row and every chunk is a run. The pages of their states go at the end of the table."""
+        states = [carry.sources.ravel() for carry in self._carries] + [carry.targets.ravel() for carry in self._carries]
+        states += [chunk.state for chunk in self._chunks if chunk.state is not None]
+        table = np.concatenate([layout.table, *states], dtype=np.int32)
+        counts = np.array([1] * self.rows + [len(chunk.tokens) for chunk in self._chunks])
+        pages = (len(table) - len(layout.table)) // (self.rows + len(counts))
+        runs = np.zeros((len(counts), Run.COLUMNS), np.int32)
+        runs[:, Run.TOKEN], runs[:, Run.COUNT] = np.cumsum(counts) - counts, counts
+        runs[:, Run.FRESH] = layout.tokens[runs[:, Run.TOKEN], Token.INDEX] == 0
+        runs[:, Run.SOURCE] = runs[:, Run.TARGET] = len(layout.table) + (self.rows + np.arange(len(runs))) * pages
+        if self._groups:
+            rows, forks = np.array(self._groups).T[[0, -1]]
+            rank, forks = ranks(rows), np.repeat(forks, rows)
+            runs[: self.rows, Run.SOURCE] -= (self.rows + rank * forks) * pages
+            runs[: self.rows, Run.FORK] = forks * pages
+        order = np.argsort(counts > 1, kind="stable")
+        layout.tokens[:, Token.RUN] = np.repeat(np.argsort(order), counts)
+        return Layout(layout.tokens, layout.spans, table, runs[order])
 
 
 def _spans(queries: np.ndarray, *columns: np.ndarray | int) -> np.ndarray:

@@ -21,12 +21,13 @@ def slots_of(pages: Sequence[int]) -> np.ndarray:
     return (np.array(pages, np.int32)[:, None] * PAGE + np.arange(PAGE, dtype=np.int32)).ravel()
 
 
-def prefix_keys(prompt: pb.Prompt, tokens: np.ndarray) -> list[bytes]:
+def prefix_keys(prompt: pb.Prompt, tokens: np.ndarray, recurrent: bool = False) -> list[bytes]:
     """A key for each page that another prompt could reuse. It chains the rope, salt, tokens and images so far.
 
-    The last token is always computed again, since its hidden row is not kept; so is a prompt that wants logprobs.
+    The last token is always computed again, since its hidden row is not kept; so is a prompt that wants logprobs,
+    and any prompt of a `recurrent` model, whose state at the end of a prefix is not kept.
     """
-    if prompt.HasField("logprobs"):
+    if recurrent or prompt.HasField("logprobs"):
         return []
     images: dict[int, bytes] = {}
     for image in prompt.images:

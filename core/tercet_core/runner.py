@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tercet_core.batch import AXES, Batch, Layout, Span, Token
+from tercet_core.batch import AXES, Batch, Layout, Run, Span, Token
 from tercet_core.devices import runs_triton, staged, upload
 from tercet_core.kernels.attention import Attention, TorchAttention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
+from tercet_core.kernels.recurrence import Recurrence, StatePool, TorchRecurrence
+from tercet_core.kernels.recurrence_triton import TritonRecurrence
 from tercet_core.models.decoder import LanguageModel, Step
 from tercet_core.pages import PAGE
 
@@ -20,15 +22,18 @@ _GRAPH_SIZES = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(25
 
 
 class _Room(NamedTuple):
-    """The sizes of one attention plan on the device."""
+    """The sizes of one layout on the device."""
 
     tokens: int
     tiles: list[int]
     parts: int
+    recurrent: bool
 
     @property
     def lengths(self) -> list[int]:
-        return [self.tokens * Token.COLUMNS, *(count * Span.COLUMNS for count in self.tiles)]
+        """Of the tokens, the runs, where each kind of run ends, and the tiles. Each keeps the next aligned."""
+        runs = [self.tokens * Run.COLUMNS, 4] if self.recurrent else [0, 0]
+        return [self.tokens * Token.COLUMNS, *runs, *(count * Span.COLUMNS for count in self.tiles)]
 
 
 class Packed(NamedTuple):
@@ -57,6 +62,9 @@ class Runner:
         """Each row's token and parent, as the last selection left them."""
         self.final_rows = kv.view(len(kv), -1)[:, : model.hidden]
         """A prompt's last hidden row travels at the start of a page of its own."""
+        self._states = StatePool(kv, model.state, model.state_depth) if model.state else None
+        self.state_pages = self._states.pages if self._states else 0
+        """How many pages a row's recurrent state takes."""
         self._caches = list(kv.unbind(2))
         self._embeddings = None if embeddings is None else embeddings.flatten(0, 1)
         self._tiling = Tiling(model.heads, kv.dtype, self.device)
@@ -83,7 +91,7 @@ class Runner:
             rooms = self._padded_rooms(self._sizes[place])
             if len(integers := _pack(layouts, tiles, rooms)) <= len(self._inputs):
                 return Packed(integers, rooms, spans, batch.size, True, wanted, None)
-        rooms = [_Room(batch.size, [len(shaped) for shaped in some], parts) for some, parts in cuts]
+        rooms = [_Room(batch.size, [len(shaped) for shaped in some], parts, bool(self._states)) for some, parts in cuts]
         return Packed(_pack(layouts, tiles, rooms), rooms, spans, batch.size, False, wanted, embedded)
 
     def run(self, packed: Packed) -> Tensor:
@@ -130,7 +138,7 @@ class Runner:
 
     def _padded_rooms(self, size: int) -> list[_Room]:
         tiles, parts = self._tiling.capacity(size) if runs_triton(self.device) else ([], 0)
-        return [_Room(size, tiles, parts)] * (1 + self.model.cross_attends)
+        return [_Room(size, tiles, parts, bool(self._states))] * (1 + self.model.cross_attends)
 
     def _run_padded(self, size: int, spans: Sequence[np.ndarray] = ()) -> None:
         """What a graph holds: every address and shape depends on `size` alone. Only torch's attention needs `spans`."""
@@ -143,29 +151,38 @@ class Runner:
         ids, parents = self.chosen.index_select(1, tokens[:, Token.SOURCE])
         plans: list[Attention] = []
         for room, piece in zip(rooms, pieces, strict=True):
-            own, *tiles = piece.split(room.lengths)
+            own, runs, bounds, *tiles = piece.split(room.lengths)
             if runs_triton(self.device):
                 tiles = [some.view(-1, Span.COLUMNS) for some in tiles]
                 plans.append(TritonAttention(self._tiling, own, tiles, table, parents, room.parts))
             else:
                 layout = Layout(tokens.numpy(), spans[len(plans)], table.numpy())
                 plans.append(TorchAttention(layout, parents, self.model.heads, self._caches[0]))
+        recurrence: Recurrence | None = None
+        if self._states and runs_triton(self.device):
+            recurrence = TritonRecurrence(self._states, runs, bounds, tokens[:, Token.RUN], table, parents)
+        elif self._states:
+            recurrence = TorchRecurrence(self._states, runs.view(-1, Run.COLUMNS), table, parents)
         return Step(
             ids=torch.addcmul(tokens[:, Token.ID], ids, tokens[:, Token.PENDING]),
             positions=tokens[:, Token.POSITION : Token.POSITION + AXES].T,
             slots=tokens[:, Token.SLOT],
             attention=plans[0],
             cross_attention=plans[1] if self.model.cross_attends else None,
+            recurrence=recurrence,
             caches=self._caches,
             beat=self.beat,
         )
 
 
 def _pack(layouts: list[Layout], tiles: list[list[np.ndarray]], rooms: list[_Room]) -> np.ndarray:
-    """All of a step's integers, for one copy: each layout's tokens and tiles, padded with zeros, then the table."""
+    """All of a step's integers, for one copy: each layout's arrays, padded with zeros, then the table."""
     packed, start = np.zeros(sum(sum(room.lengths) for room in rooms) + len(layouts[0].table), np.int32), 0
     for layout, some, room in zip(layouts, tiles, rooms, strict=True):
-        for array, length in zip([layout.tokens, *some], room.lengths, strict=True):
+        runs = bounds = packed[:0]
+        if layout.runs is not None:
+            runs, bounds = layout.runs, np.array([np.count_nonzero(layout.runs[:, Run.COUNT] == 1), len(layout.runs)])
+        for array, length in zip([layout.tokens, runs, bounds, *some], room.lengths, strict=True):
             assert array.size <= length
             packed[start : start + array.size] = array.ravel()
             start += length

@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tercet_common.errors import StartError
+from tercet_core.devices import runs_triton
 from tercet_core.kernels.attention import Attention, Heads, Reach
 from tercet_core.kernels.linear import Norm
 from tercet_core.kernels.pointwise import rms_norm
+from tercet_core.kernels.recurrence import Recurrence, StateShape
 from tercet_core.kernels.rotary import HeadNorm, Store, Turn, rotate
 from tercet_core.models.blocks import GatedMLP, Linear
 from tercet_core.models.rope import Rotary, ropes_of
@@ -30,6 +33,7 @@ class Step:
     caches: list[Tensor]  # one an attention layer
     beat: Callable[[], None]
     cross_attention: Attention | None = None  # an encoder-decoder's, over the prompt; `attention` then has the tails
+    recurrence: Recurrence | None = None
     wanted: Tensor | None = None  # the tokens whose hidden rows are returned; default: all
     embedded: Tensor | None = None  # [n]: the tokens that stand for an embedding
     embeddings: Tensor | None = None  # [n, planes, hidden]: plane 0 is the input, plane i is added after i layers
@@ -46,6 +50,9 @@ class LanguageModel:
     width: int
     """Of the logits, which may be more than the tokenizer has ids."""
     cross_attends = False
+    state: StateShape | None = None
+    """What each layer keeps that is recurrent, on this rank."""
+    state_depth = 0
 
     @property
     def page_shape(self) -> tuple[int, ...]:
@@ -72,6 +79,11 @@ Turns = dict[str | None, Turn]
 class Mixer(Protocol):
     """The part of a layer that looks across tokens, with its norms."""
 
+    state: StateShape | None
+    """None if it keeps keys and values."""
+    place: int
+    """Among the layers that keep the same kind of cache. The decoder sets it."""
+
     def mix(self, x: Tensor, step: Step, turns: Turns) -> Tensor:
         """Runs on all of a step's tokens, and leaves what later ones need in the cache."""
 
@@ -95,6 +107,7 @@ class Traits:
     mlp: Callable[[Any, Weights, "Traits", int], MLP | None] | None = None  # default: DenseMLP
     head_norms: bool = False
     qkv_bias: bool = False
+    gated_attention: bool = False  # q_proj gives each head a query and then a gate for what it attends to
     merged: bool = False  # the checkpoint has qkv_proj and gate_up_proj
     windows: bool = False  # the config's sliding_window applies: to the layers that its layer_types name, else to all
     before_mlp: str = "post_attention_layernorm"
@@ -110,9 +123,16 @@ def load_norm(config: Any, weights: Weights, name: str) -> Norm:
     return Norm(weights.take(f"{name}.weight", config.hidden_size), config.rms_norm_eps)
 
 
+def whole_norms(name: str, weight: Tensor) -> Tensor:
+    """Where a norm's weight is stored less one. The kernels take the sum in float32, which loses nothing."""
+    if not name.endswith("norm.weight"):
+        return weight
+    return (weight.float() if runs_triton(weight.device) else weight) + 1
+
+
 class SelfAttention:
-    cache = 0
-    """Which of a step's caches is this layer's."""
+    state: StateShape | None = None
+    place = 0
 
     def __init__(self, config: Any, weights: Weights, traits: Traits, index: int) -> None:
         heads, q, kv = weights.shard.attention(heads_of(config))
@@ -120,6 +140,9 @@ class SelfAttention:
         own, hidden, bias = weights.under("self_attn"), config.hidden_size, getattr(config, "attention_bias", False)
         kind = config.layer_types[index] if getattr(config, "layer_types", None) else None
         qkv = {"qkv_proj": q + 2 * kv} if traits.merged else {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        self._gated = traits.gated_attention
+        if self._gated:
+            qkv["q_proj"] = weights.shard.cut(config.num_attention_heads, 2 * heads.size, "attention heads")
         window = config.sliding_window if traits.windows and kind != "full_attention" else None
         self._rope = kind if kind in ropes_of(config) else None
         self._before = load_norm(config, weights, "input_layernorm")
@@ -135,9 +158,13 @@ class SelfAttention:
         self._out = Linear.load(own, q, {"o_proj": hidden}, bias)
 
     def mix(self, x: Tensor, step: Step, turns: Turns) -> Tensor:
-        qkv, cache = self._qkv(x, self._before).view(len(x), -1, self._heads.size), step.caches[self.cache]
-        rotated = rotate(qkv, self._heads.kv, turns[self._rope], self._head_norm, Store(cache, step.slots))
-        return step.attention(rotated, cache, self._reach)
+        qkv, cache = self._qkv(x, self._before).view(len(x), -1, self._heads.size), step.caches[self.place]
+        if self._gated:
+            pairs = 2 * self._heads.queries
+            gates, qkv = qkv[:, 1:pairs:2], torch.cat([qkv[:, :pairs:2], qkv[:, pairs:]], dim=1)
+        rotated = rotate(qkv, self._heads.kv, turns.get(self._rope), self._head_norm, Store(cache, step.slots))
+        attended = step.attention(rotated, cache, self._reach)
+        return attended.mul_(gates.sigmoid().flatten(1)) if self._gated else attended
 
     def add_to(self, x: Tensor, mixed: Tensor) -> Tensor:
         return rms_norm(self._out(mixed), *self._after).add_(x) if self._after else self._out.add_to(x, mixed)
@@ -176,11 +203,15 @@ class Decoder(LanguageModel):
         }
         layers = [(config, own.under(f"layers.{i}"), traits, i) for i in range(config.num_hidden_layers)]
         self._layers = [((traits.mixer or SelfAttention)(*of), (traits.mlp or DenseMLP)(*of)) for of in layers]
-        attentions = [mixer for mixer, _ in self._layers if isinstance(mixer, SelfAttention)]
-        for cache, attention in enumerate(attentions):
-            attention.cache = cache
-        self.depth = len(attentions)
-        self._last_mixer = next(mixer for mixer, _ in reversed(self._layers) if mixer)
+        self.depth = 0
+        for mixer in filter(None, (mixer for mixer, _ in self._layers)):
+            if mixer.state:
+                mixer.place, self.state, self.state_depth = self.state_depth, mixer.state, self.state_depth + 1
+            else:
+                mixer.place, self.depth = self.depth, self.depth + 1
+            self._last_mixer = mixer
+        if not self.depth:
+            raise StartError("A model without an attention layer is not supported. Use a hybrid one.")
         self._norm = load_norm(config, own, "norm")
         shared = tied and (table == "lm_head.weight" or not weights.has("lm_head.weight"))
         rows = weights.shard.logits(self.width)

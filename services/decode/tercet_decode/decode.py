@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tercet_common.errors import InvalidRequestError
+from tercet_common.states import states_held
 from tercet_common.vocabulary import Vocabulary
 from tercet_core.batch import Batch
 from tercet_core.pages import pages_for, prefix_keys, slots_of
@@ -20,8 +21,9 @@ from tercet_decode.group import Group, State
 from tercet_decode.penalties import Penalties
 from tercet_decode.processors import Processor
 from tercet_decode.sampling import Sampling
-from tercet_decode.search import Picks
+from tercet_decode.search import Picks, Search
 from tercet_decode.selection import Selector
+from tercet_decode.states import States
 from tercet_decode.tails import Tails
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
@@ -49,10 +51,11 @@ class Decode(Role):
         start_token: int | None,
         short_context: int | None = None,
         draft_rows: int = 0,
+        state_pages: int = 0,
     ) -> None:
         """`start_token` is an encoder-decoder's, and `short_context` is long-rope's.
 
-        Drafts fill a step up to `draft_rows`.
+        Drafts fill a step up to `draft_rows`. A recurrent state takes `state_pages`, and could not take a draft back.
         """
         self._site = site
         self._selector = selector
@@ -62,7 +65,8 @@ class Decode(Role):
         self._max_rows = max_rows
         self._start_token = start_token
         self._short_context = short_context
-        self._draft_rows = draft_rows if start_token is None else 0
+        self._draft_rows = draft_rows if start_token is None and not state_pages else 0
+        self._state_pages = state_pages
         self._compiling: set[int] = set()
         self._groups: dict[int, Group] = {}
         self._waiting: list[Group] = []  # both by rank
@@ -91,12 +95,13 @@ class Decode(Role):
             search.prompt = np.array([self._start_token], np.int32)  # what processors see before the output
             job.prompt.images.append(_source(job.prompt))
         needed = pages_for(len(job.prompt.tokens)) + 1 + pages_for(search.rows * (job.max_tokens - job.resumed))
+        needed += self._pages_for_states(search)
         if needed > self._site.kv.total + bool(job.resumed):
             raise InvalidRequestError(f"The request needs {needed} KV pages, and the pool has {self._site.kv.total}.")
         search.processors = [(name, self._processors[name].bind(job.request_id)) for name in job.logits_processors]
         if self._short_context and len(job.prompt.tokens) > self._short_context:
             job.prompt.long_rope = True
-        keys = prefix_keys(job.prompt, np.array(job.prompt.tokens, np.int32))
+        keys = prefix_keys(job.prompt, np.array(job.prompt.tokens, np.int32), self._state_pages > 0)
         rank = (job.prompt.priority, job.prompt.arrival)
         self._groups[attempt] = group = Group(
             search, Penalties(search), rank, keys, [], slots_of([]), Tails(search.rows, [])
@@ -104,6 +109,9 @@ class Decode(Role):
         if self._draft_rows and search.rows == 1 and group.penalties.idle and not search.processors:
             group.drafter = Drafter(search)  # processors would need each guessed position's own history
         bisect.insort(self._waiting, group, key=lambda group: group.rank)
+
+    def _pages_for_states(self, search: Search) -> int:
+        return states_held(search.rows, isinstance(search, Beams)) * self._state_pages
 
     def on_kv_offer(self, signal: pb.Signal) -> None:
         offer = signal.kv_offer
@@ -178,6 +186,8 @@ class Decode(Role):
                 continue
             ids = search.last_tokens() if group.chosen_at is None else group.chosen_at
             first = batch.add_group(group.slots, tails.filled, position, ids, isinstance(search, Beams))
+            if group.states:
+                batch.carry(group.states.advance())
             group.hidden_rows = list(range(first, first + search.rows))
         for group in drafting:
             ids, slots = group.search.last_tokens() + group.search.draft, np.append(group.slots, group.tails.filled)
@@ -212,13 +222,18 @@ class Decode(Role):
     def _admit(self, group: Group) -> bool:
         site, search, job = self._site, group.search, group.search.job
         length = len(job.prompt.tokens)
-        for_prompt = pages_for(length) + 1
+        for_keys = pages_for(length)
+        for_prompt, fixed = for_keys + self._state_pages + 1, for_keys + self._pages_for_states(search) + 1
         for_output = pages_for(search.rows * min(max(job.max_tokens - job.resumed - 1, 0), _HEADROOM))
-        if not (taken := site.kv.take(min(for_prompt + for_output, site.kv.total), group.keys)):
+        if not (taken := site.kv.take(min(fixed + for_output, site.kv.total), group.keys)):
             return False
         pages, cached = taken
         group.state, group.pages = State.FILLING, pages[:for_prompt]
-        group.slots, group.tails = slots_of(group.pages)[:length], Tails(search.rows, pages[for_prompt:])
+        group.slots, group.tails = slots_of(group.pages)[:length], Tails(search.rows, pages[fixed:])
+        if self._state_pages:
+            group.states = States(
+                group.pages[for_keys:-1], pages[for_prompt:fixed], search.rows, isinstance(search, Beams)
+            )
         self._waiting.remove(group)
         bisect.insort(self._admitted, group, key=lambda group: group.rank)
         own_pages = group.pages if job.prefill == site.id else []
@@ -263,8 +278,12 @@ class Decode(Role):
             elif isinstance(search, Beams):
                 # A slot that the next step has already taken belongs to the new row, not to its parent.
                 group.tails.fork(parents, group.tails.length - bool(group.hidden_rows))
+                if group.states and not group.hidden_rows:  # else the device has already followed the parents
+                    group.states.fork(parents)
             else:
                 group.tails.keep(parents)
+                if group.states:
+                    group.states.keep(parents)
                 group.hidden_rows = group.hidden_rows and [group.hidden_rows[row] for row in parents]
 
     def _finish(self, group: Group) -> None:
@@ -278,7 +297,9 @@ class Decode(Role):
         if group := self._groups.pop(attempt, None):
             (self._waiting if group.state == State.WAITING else self._admitted).remove(group)
             group.state = State.ENDED
-            self._site.free(self._site.kv, group.pages + group.tails.pages)
+            self._site.free(
+                self._site.kv, group.pages + group.tails.pages + (group.states.pages if group.states else [])
+            )
 
     def close(self) -> None:
         self._grammars.close()

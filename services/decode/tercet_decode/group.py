@@ -8,6 +8,7 @@ import numpy as np
 from tercet_decode.drafts import Drafter
 from tercet_decode.penalties import Penalties
 from tercet_decode.search import Search
+from tercet_decode.states import States
 from tercet_decode.tails import Tails
 from tercet_proto import workers_pb2 as pb
 
@@ -26,10 +27,13 @@ class Group:
     penalties: Penalties
     rank: tuple[int, float]  # lower goes first
     keys: list[bytes]
-    pages: list[int]  # the prompt's, and until it has joined one for the prompt's final hidden row
+    pages: list[
+        int
+    ]  # the prompt's, its recurrent state's, and until it has joined one for the prompt's final hidden row
     slots: np.ndarray  # the prompt's
     tails: Tails
     drafter: Drafter | None = None
+    states: States | None = None
     state: State = State.WAITING
     reads: int = 0  # transfers under way
     handoff: pb.Handoff | None = None

@@ -29,7 +29,9 @@ class _Prompt:
     embedded: np.ndarray  # whether each token stands for an embedding, and
     embedding_slots: np.ndarray  # where that lies, once it has arrived
     keys: list[bytes]
-    pages: list[int] = field(default_factory=list)  # empty until admitted; the last is for the final hidden row
+    pages: list[int] = field(
+        default_factory=list
+    )  # once admitted: for keys and values, state, and the final hidden row
     cached: int = 0
     computed: int = 0
     offered: int = 0  # pages
@@ -41,13 +43,16 @@ class _Prompt:
 class Prefill(Role):
     signals = ("prefill", "embedding_offer")
 
-    def __init__(self, site: Site, family: Family, outputs: Outputs, alone: int, beside_decode: int) -> None:
+    def __init__(
+        self, site: Site, family: Family, outputs: Outputs, alone: int, beside_decode: int, state_pages: int = 0
+    ) -> None:
         """`alone` and `beside_decode` are token budgets."""
         self._site = site
         self._family = family
         self._is_source: bool = family.config.is_encoder_decoder  # the prompt is one span of embeddings
         self._outputs = outputs
         self._budgets = (alone, beside_decode)
+        self._state_pages = state_pages
         self._prompts: dict[int, _Prompt] = {}
         self._queue: list[_Prompt] = []
         self._planned: list[tuple[_Prompt, Chunk, int]] = []
@@ -71,7 +76,7 @@ class Prefill(Role):
             self._family.reach(embedded),
             embedded,
             np.zeros_like(tokens),
-            prefix_keys(order.prompt, tokens),
+            prefix_keys(order.prompt, tokens, self._state_pages > 0),
             offered=order.pages_present,
         )
         bisect.insort(self._queue, prompt, key=lambda other: (other.order.prompt.priority, other.order.prompt.arrival))
@@ -118,7 +123,7 @@ class Prefill(Role):
         if order.pages:
             pages, cached = list(order.pages), order.pages_present
             site.kv.share(pages)
-        elif taken := site.kv.take(pages_for(len(prompt.tokens)) + 1, prompt.keys):
+        elif taken := site.kv.take(pages_for(len(prompt.tokens)) + self._state_pages + 1, prompt.keys):
             pages, cached = taken
         else:
             return False
@@ -153,6 +158,7 @@ class Prefill(Role):
             embedded=embedded,
             embedding_slots=prompt.embedding_slots[start + embedded],
             outputs=end - start if prompt.order.prompt.HasField("logprobs") else end == length and not self._is_source,
+            state=np.array(prompt.pages[pages_for(length) : -1]) if self._state_pages else None,
         )
 
     def launch(self, batch: Batch, hidden: Any) -> bool:
