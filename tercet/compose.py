@@ -241,7 +241,7 @@ class _Builder:
             kv_tokens=kv.total * PAGE,
             embedding_tokens=embeddings.total * PAGE,
         )
-        worker = Worker(own_card, self._roles, site, roles, runner, self._device, ",".join(tensors.devices))
+        worker = Worker(own_card, self._roles, site, roles, runner, self._device, tensors.devices)
         if ranks:
             ranks.handlers["drain"], ranks.patience = worker.drain, settings.freeze_timeout
         return worker

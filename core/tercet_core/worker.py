@@ -32,7 +32,7 @@ class Worker:
         roles: Sequence[Role],
         runner: Runner | None,
         device: torch.device,
-        devices: str = "",
+        devices: Sequence[str] = (),
     ) -> None:
         """`roles` are in the order of a request's way: encoder, prefill, decode. `devices` names every rank's."""
         self.card = card
@@ -184,7 +184,8 @@ class Worker:
             pages_total=site.kv.total + site.embeddings.total,
             leases=len(site.leases),
             bytes_received=site.bytes_received,
-            device=self._devices,
+            device=",".join(self._devices),
+            ranks=len(self._devices),
         )
         for router, told in self._told.items():
             if told != status:

@@ -94,6 +94,7 @@ class Ranks:
                 caller, _ = listener.accept()
                 if _is_same_user(caller) and (number := caller.recv(1)):
                     callers[number[0]] = caller
+                callers = {number: caller for number, caller in callers.items() if not wait([caller], 0)}  # hung up
         shared = os.memfd_create("tercet-ranks")
         for caller in callers.values():
             lifeline, _held_until_death = os.pipe()
