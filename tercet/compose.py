@@ -223,12 +223,12 @@ class _Builder:
             encode = partial(towers.encode, tensors.tower, tensors.pools["embeddings"])
             roles.append(Encoder(site, self._preparers, encode, *pace.towers))
         if runner and "p" in self._roles:
-            roles.append(Prefill(site, family, Outputs(runner, facts.vocabulary), *pace.chunks))
+            roles.append(Prefill(site, family, Outputs(runner, facts.vocabulary), *pace.chunks, runner.state_pages))
         if runner and self._grammars:
             selector = Selector(runner, facts.vocabulary, site.fail)
             selector.warm_up()
             draft_rows = pace.draft_rows * settings.drafts
-            limits = (settings.max_rows, card.start_token(facts), family.short_context, draft_rows)
+            limits = (settings.max_rows, card.start_token(facts), family.short_context, draft_rows, runner.state_pages)
             roles.append(Decode(site, selector, self._vocabulary, self._grammars, self._processors, *limits))
         for helper in (self._grammars, self._preparers):
             if helper:
@@ -239,6 +239,7 @@ class _Builder:
             model=facts,
             page_tokens=PAGE,
             kv_tokens=kv.total * PAGE,
+            state_pages=runner.state_pages if runner else 0,
             embedding_tokens=embeddings.total * PAGE,
         )
         worker = Worker(own_card, self._roles, site, roles, runner, self._device, tensors.devices)
