@@ -198,6 +198,7 @@ class Dispatcher:
             model=model,
             page_tokens=link.card.page_tokens,
             kv_tokens=min((card.kv_tokens for card in cards if card.kv_tokens), default=self.facts.kv_tokens),
+            state_pages=max((card.state_pages for card in cards if card.kv_tokens), default=self.facts.state_pages),
             embedding_tokens=min(
                 (card.embedding_tokens for card in cards if card.embedding_tokens), default=self.facts.embedding_tokens
             ),

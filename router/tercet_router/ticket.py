@@ -197,7 +197,8 @@ class Ticket:
             job = pb.Job()
             job.CopyFrom(original)
             self._journal.resume(job, dispatcher.facts.model)
-            route, tokens = placement.choose_route(options, job.prompt, dispatcher.settings.prefix_cache)
+            caching = dispatcher.settings.prefix_cache and not dispatcher.facts.state_pages
+            route, tokens = placement.choose_route(options, job.prompt, caching)
             (self.attempt or self._open_attempt()).start(route, job, tokens)
         elif encoder:  # its partners have gone since it was chosen
             self._end_attempt()
