@@ -9,7 +9,7 @@ from tercet_router.placement import Route
 
 
 class Attempt:
-    def __init__(self) -> None:
+    def __init__(self, request_id: str) -> None:
         self.id = secrets.randbits(64)
         self.encoder: Link | None = None
         self.described = False
@@ -18,6 +18,7 @@ class Attempt:
         """The workers that it still needs."""
         self.reached: set[Link] = set()
         """Those of them that have heard of it."""
+        self._request_id = request_id
         self._backlog = 0
         self._unread_offers = 0
         self._all_offered = False
@@ -25,7 +26,7 @@ class Attempt:
     def describe(self, encoder: Link, describe: pb.Describe) -> None:
         self.encoder = encoder
         self._enlist(encoder)
-        self._send(encoder, describe=describe)
+        self._send(encoder, describe=describe, request_id=self._request_id)
 
     def start(self, route: Route, job: pb.Job, tokens_to_compute: int) -> None:
         self.route = route
@@ -35,7 +36,7 @@ class Attempt:
         route.prefill.backlog += tokens_to_compute
         job.encoder = route.encoder.id if route.encoder else ""
         job.prefill = route.prefill.id
-        self._send(route.decode, job=job)
+        self._send(route.decode, job=job, request_id=self._request_id)
 
     def relay(self, sender: Link, signal: pb.Signal) -> None:
         receiver = self.links.get(signal.receiver)
@@ -44,6 +45,8 @@ class Attempt:
         kind = signal.WhichOneof("kind")
         if kind in ("kv_offer", "embedding_offer"):
             receiver.introduce(sender)
+        elif kind in ("prefill", "embed"):
+            signal.request_id = self._request_id
         self.reached.add(receiver)
         receiver.send(signal)
         if kind == "kv_offer":

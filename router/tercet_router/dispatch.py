@@ -8,16 +8,18 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import CollectorRegistry
 
 from tercet_common.errors import InvalidRequestError, OverloadedError, UnavailableError
 from tercet_common.settings import Settings
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
-from tercet_router import links, placement
+from tercet_router import links, metrics, placement
+from tercet_router.demand import Demand
 from tercet_router.gate import Gate
 from tercet_router.links import Link
 from tercet_router.ticket import Ticket
+from tercet_router.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ class Dispatcher:
         """The workers that take new attempts."""
         self.encoders: list[Link] = []
         self.text_routes: list[placement.Route] = []
+        self.tickets: dict[Ticket, float] = {}
+        """The open ones, and since when."""
         self.attempts: dict[int, Ticket] = {}
         self.held: dict[Ticket, float] = {}
         """Tickets that no worker can take, and since when."""
@@ -45,19 +49,14 @@ class Dispatcher:
         self.decoded_images = Gate(_DECODED_AHEAD, spare=_DECODED_AHEAD // 4)
         self._members = members
         self._links: dict[str, Link] = {}
-        self._tickets: dict[Ticket, float] = {}
         self._image_bytes = 0
         self._may_encode = "e" in (settings.workers or "e").lower()
         self._now = self._last_loss = 0.0
 
+        self.demand = Demand(settings.max_rows)
         self.registry = CollectorRegistry()
-        self.retries = Counter("tercet_retries", "Attempts given up for a new one.", ["cause"], registry=self.registry)
-        for name, meaning, counted in (
-            ("tercet_requests_open", "Requests running or queued at this router.", self._tickets),
-            ("tercet_requests_held", "Requests that wait for a worker to come back.", self.held),
-            ("tercet_workers", "Workers that this router is linked to.", self._links),
-        ):
-            Gauge(name, meaning, registry=self.registry).set_function(counted.__len__)
+        self.registry.register(metrics.Gauges(self))
+        self.retries = metrics.retry_counter(self.registry)
 
     async def run(self) -> None:
         """Keep a stream open to every member. A stream outlives its member's listing, so Ray may be slow or away."""
@@ -91,26 +90,29 @@ class Dispatcher:
             raise UnavailableError("The model is still loading. Try again when /health answers 200.")
         return self.facts
 
-    def cluster(self) -> api.Cluster:
+    def cluster(self, published: bool = False) -> api.Cluster:
+        """With `published`, only the workers that have picked this router for their metrics."""
         cluster = api.Cluster()
         for _, link in sorted(self._links.items()):
+            if published and not link.published:
+                continue
             cluster.workers.append(link.status)
             if self.facts.HasField("model") and not link.paired:
                 cluster.workers[-1].state = "mismatched"
         return cluster
 
-    def open(self, request_id: str) -> Ticket:
+    def open(self, request_id: str, timeline: Timeline | None = None) -> Ticket:
         """Use the ticket in a `with` statement: leaving it frees all that the request holds."""
-        if len(self._tickets) >= self.settings.max_requests:
-            raise OverloadedError(f"The server has {len(self._tickets)} requests, its --max-requests. Try again soon.")
-        ticket = Ticket(self, request_id)
-        self._tickets[ticket] = self._now
+        if len(self.tickets) >= self.settings.max_requests:
+            raise OverloadedError(f"The server has {len(self.tickets)} requests, its --max-requests. Try again soon.")
+        ticket = Ticket(self, timeline or Timeline(request_id))
+        self.tickets[ticket] = self._now
         return ticket
 
     # For tickets.
 
     def close(self, ticket: Ticket) -> None:
-        del self._tickets[ticket]
+        del self.tickets[ticket]
         self._image_bytes -= ticket.image_bytes
 
     def admit_images(self, ticket: Ticket, size: int) -> None:
@@ -122,7 +124,7 @@ class Dispatcher:
         ticket.image_bytes += size
 
     def hold(self, ticket: Ticket) -> None:
-        self.held.setdefault(ticket, max(self._tickets[ticket], self._last_loss))
+        self.held.setdefault(ticket, max(self.tickets[ticket], self._last_loss))
 
     # For links.
 
@@ -142,7 +144,7 @@ class Dispatcher:
     def heard(self, link: Link, reports: pb.Reports) -> None:
         attempts = self.attempts
         if reports.HasField("status"):
-            state, link.status = link.status.state, reports.status
+            state, link.status, link.published = link.status.state, reports.status, reports.publish_status
             if link.status.state != state:
                 self._last_loss = self._now  # one that drains takes no more attempts
                 self._survey()
@@ -171,6 +173,7 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         self._now = now
+        self.demand.tick(now, self.attempts.values())
         limit = self.settings.recovery_timeout
         for ticket in [ticket for ticket, since in self.held.items() if now - since > limit]:
             ticket.fail(UnavailableError(f"No worker came back within {limit:g} s. See /cluster and the server's log."))

@@ -1,7 +1,6 @@
 """A request's life at the router: check it, build its prompt and Job, dispatch it, and write what comes back."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
@@ -16,10 +15,10 @@ from tercet_router.checks import at_most, check_request, known_tokens
 from tercet_router.choices import Choices, spell
 from tercet_router.dispatch import Dispatcher
 from tercet_router.jobs import JobBuilder
-from tercet_router.metrics import RequestMetrics
 from tercet_router.prompts import Prompts
 from tercet_router.template import ChatTemplate
 from tercet_router.ticket import Ticket
+from tercet_router.timeline import Timeline
 from tercet_router.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -39,13 +38,11 @@ class Generator:
         tokenizer: Tokenizer,
         template: ChatTemplate | None,
         dispatcher: Dispatcher,
-        metrics: RequestMetrics,
     ) -> None:
         self._settings = settings
         self._facts = facts
         self._tokenizer = tokenizer
         self._dispatcher = dispatcher
-        self._metrics = metrics
         self._prompts = Prompts(settings, facts, tokenizer, template)
         self._jobs = JobBuilder(settings, facts, tokenizer.spellings)
         tokenizer.vocabulary.widen(facts.vocabulary)
@@ -61,13 +58,14 @@ class Generator:
             model.default_sampling.CopyFrom(self._jobs.default_sampling)
         return model
 
-    async def generate(self, request: api.GenerateRequest, send: Send | None) -> api.GenerateResponse:
+    async def generate(
+        self, request: api.GenerateRequest, send: Send | None, timeline: Timeline
+    ) -> api.GenerateResponse:
         """Returns the answer's last message. Earlier ones go to `send`; without it, the last has everything."""
-        arrival = time.perf_counter()
         size = request.ByteSize()
         await _run(size, check_request, request, self._settings, self._facts.vocabulary)
-        request_id = request.request_id or uuid.uuid4().hex
-        with self._dispatcher.open(request_id) as ticket:
+        request_id = timeline.request_id
+        with self._dispatcher.open(request_id, timeline) as ticket:
             chat, job = await _run(size, self._prepare, request)
             await self._fill_prompt(ticket, request, chat, job.prompt, size, self._facts.max_model_len)
             prompt, field = job.prompt.tokens[:], "messages" if chat else "prompt"
@@ -84,7 +82,6 @@ class Generator:
                 if chat and error.field == "structural_tag":  # It may be the tag that stands for the reply's form.
                     raise chat.reply.blame(error) from None
                 raise
-            self._metrics.prompt_tokens.inc(len(prompt))
             response = api.GenerateResponse(request_id=request_id)
             if send:
                 await send(response)
@@ -95,7 +92,6 @@ class Generator:
                 async for reports in ticket:
                     if first:
                         first = False
-                        self._metrics.first_token.observe(time.perf_counter() - arrival)
                         self._write_prompt(request, prompt, ticket, response)
                     if not send or reports[-1].last:
                         waiting += reports
@@ -107,12 +103,10 @@ class Generator:
                     response = api.GenerateResponse(request_id=request_id)
                 choices.write(waiting, response)
             finally:
-                self._metrics.completion_tokens.inc(choices.tokens)
+                timeline.completion_tokens = choices.tokens
 
         choices.count(response.usage, len(prompt))
         response.usage.cached_tokens = waiting[-1].cached_tokens
-        self._metrics.cached_tokens.inc(response.usage.cached_tokens)
-        self._metrics.duration.observe(time.perf_counter() - arrival)
         return response
 
     async def tokenize(self, asked: api.TokenizeRequest) -> api.TokenIds:

@@ -18,6 +18,10 @@ class Journal:
         """For each choice that the attempt has not caught up on, the tokens that it will report again."""
         self._strayed = False
 
+    @property
+    def longest(self) -> int:
+        return max(map(len, self._tokens.values()), default=0)
+
     def record(self, report: pb.Tokens) -> bool:
         """Cut from the report what was delivered before. Return whether anything is left."""
         choice = report.choice

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import logging
-import traceback
+import uuid
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,14 +14,18 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import generate_latest
 
-from tercet_common import errors
+from tercet_common import errors, logs
 from tercet_common.settings import Settings
+from tercet_common.traces import Traces
 from tercet_proto import inference_pb2 as api
 from tercet_proto import inference_pb2_grpc
+from tercet_router.checks import MAX_LABEL
 from tercet_router.dispatch import Dispatcher
 from tercet_router.generation import Generator, Send
 from tercet_router.metrics import RequestMetrics
+from tercet_router.spans import SERVER_FAULTS, RequestSpans
 from tercet_router.template import ChatTemplate, find_template
+from tercet_router.timeline import Timeline
 from tercet_router.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -45,6 +49,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self._settings = settings
         self._dispatcher = dispatcher
         self._metrics = RequestMetrics(dispatcher.registry)
+        self.traces = Traces(settings)
         self._tokenizer = Tokenizer.load(folder)
         pretrained = self._tokenizer.pretrained
         source = find_template(settings, folder, pretrained)
@@ -56,11 +61,11 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         if self._generator is None:
             facts = (await self._dispatcher.card()).model
             self._generator = self._generator or Generator(
-                self._settings, facts, self._tokenizer, self._template, self._dispatcher, self._metrics
+                self._settings, facts, self._tokenizer, self._template, self._dispatcher
             )
         return self._generator
 
-    async def _answer(self, context: Context, work: Callable[[Generator], Awaitable[T]]) -> T:
+    async def _answer(self, context: Context, work: Callable[[Generator], Awaitable[T]], **log_fields: object) -> T:
         try:
             return await work(await self.generator())
         except errors.TercetError as error:
@@ -68,24 +73,33 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         except Exception as error:
             if context.done():  # A write to a client that has gone.
                 raise asyncio.CancelledError from None
-            # An exception's text may quote the prompt, so the log gets its type and place alone.
-            log.error("A request failed with %r:\n%s", type(error), "".join(traceback.format_tb(error.__traceback__)))
+            logs.fault(log, "a request failed", error, **log_fields)
             code, message, field = grpc.StatusCode.INTERNAL, "The router failed on this request; see its log.", ""
         detail = message.encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
         named = field and field.isascii() and field.isprintable()
         await context.abort(code, detail, (("tercet-field", field[:200]),) if named else ())
 
     async def _generate(self, request: api.GenerateRequest, context: Context, send: Send | None) -> Any:
+        timeline = Timeline(request.request_id[:MAX_LABEL] or uuid.uuid4().hex)
+        metadata = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+        spans = RequestSpans(self.traces, f"{SERVICE}/Generate{'Stream' if send else ''}", metadata, timeline)
         status = grpc.StatusCode.CANCELLED
         try:
-            response = await self._answer(context, lambda generator: generator.generate(request, send))
+            response = await self._answer(
+                context, lambda generator: generator.generate(request, send, timeline), **timeline.log_fields
+            )
             status = grpc.StatusCode.OK
-            return response
         except grpc.aio.AbortError:
             status = context.code()
             raise
         finally:
-            self._metrics.requests.labels(status.name).inc()
+            timeline.close()
+            self._metrics.count(timeline, status)
+            spans.end(self._settings.name, status)
+            _log_end(timeline, status)
+        if request.timings:
+            timeline.write(response)
+        return response
 
     async def Generate(self, request: api.GenerateRequest, context: Context) -> api.GenerateResponse:
         return await self._generate(request, context, None)
@@ -107,6 +121,20 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def GetMetrics(self, request: api.GetMetricsRequest, context: Context) -> api.Metrics:
         return api.Metrics(text=generate_latest(self._dispatcher.registry).decode())
+
+
+def _log_end(timeline: Timeline, status: grpc.StatusCode) -> None:
+    level = logging.WARNING if status in SERVER_FAULTS else logging.DEBUG
+    if log.isEnabledFor(level):
+        fields = timeline.log_fields | {
+            "status": status.name,
+            "prompt_tokens": timeline.prompt_tokens,
+            "completion_tokens": timeline.completion_tokens,
+            "attempts": len(timeline.attempts),
+            "seconds": round(timeline.seconds, 4),
+            "stages": {stage: round(seconds, 4) for stage, seconds in timeline.totals().items()},
+        }
+        log.log(level, "a request ended", extra=fields)
 
 
 class KeyGuard(grpc.aio.ServerInterceptor):
@@ -185,3 +213,4 @@ async def serve(
         await server.stop(settings.drain_timeout)
     finally:
         await server.stop(None)
+        await asyncio.to_thread(inference.traces.close)

@@ -17,6 +17,7 @@ from tercet_router import placement
 from tercet_router.attempt import Attempt
 from tercet_router.journal import Journal, StrayedError
 from tercet_router.links import Link
+from tercet_router.timeline import Stage, Timeline
 
 if TYPE_CHECKING:
     from tercet_router.dispatch import Dispatcher
@@ -32,12 +33,12 @@ MOST_UNREAD = 1024
 
 
 class Ticket:
-    def __init__(self, dispatcher: "Dispatcher", request_id: str) -> None:
-        self.request_id = request_id
+    def __init__(self, dispatcher: "Dispatcher", timeline: Timeline) -> None:
+        self.timeline = timeline
         self.prompt_logprobs: Sequence[api.Logprob] = ()
         self.attempt: Attempt | None = None
         self.image_bytes = 0
-        self.priority = 0
+        self.priority = self.rows = 0
         self.arrival = time.time()
         self._dispatcher = dispatcher
         self._describe: pb.Describe | None = None
@@ -57,6 +58,7 @@ class Ticket:
 
     def __exit__(self, *_: object) -> None:
         self._finish()
+        self.timeline.longest_choice = self._journal.longest
         self._dispatcher.close(self)
 
     async def describe(self, describe: pb.Describe) -> Sequence[pb.ImageLayout]:
@@ -69,7 +71,7 @@ class Ticket:
     async def start(self, job: pb.Job) -> None:
         """Return once a decode worker has accepted the job."""
         job.prompt.arrival, self.priority = self.arrival, job.prompt.priority
-        self._job = job
+        self._job, self.rows = job, max(job.beams.width, job.n)
         self._most_unread = MOST_UNREAD * max(job.n, 1)
         self.advance()
         await self._until(lambda: self._accepted)
@@ -93,15 +95,16 @@ class Ticket:
         dispatcher = self._dispatcher
         if self._most_crashes() == MOST_CRASHES - 1 and not dispatcher.last_attempts.enter(self):
             dispatcher.decoded_images.leave(self)  # the request whose turn it is may need the place
-            return
+            return self.timeline.enter(Stage.QUEUE)
         if self._describe and not (self.attempt and self.attempt.encoder):
             self._place_images(self._describe)
         elif self._job and not (self.attempt and (self.attempt.route or not self.attempt.described)):
             self._place_job(self._job)
 
     def on_tokens(self, report: pb.Tokens) -> None:
-        if not self._decoding and self.attempt:
+        if not self._decoding and self.attempt and self.attempt.route and self._job:
             self._decoding = self._accepted = True
+            self.timeline.on_decoding(self.attempt.route, self._job.HasField("beams"))
             self.attempt.leave_to_decode()
         try:
             if not self._journal.record(report):
@@ -118,19 +121,24 @@ class Ticket:
             self._finish()
         elif len(self._unread) >= self._most_unread and not report.finish_reason:
             self._paused = True
-            self._end_attempt()
-            self._dispatcher.retries.labels("slow_reader").inc()
+            self._end_attempt("slow_reader")
         self._wake()
 
     def on_signal(self, sender: Link, signal: pb.Signal) -> None:
         kind = signal.WhichOneof("kind")
+        route = self.attempt.route if self.attempt else None
+        if kind == "mark" and route:
+            return self.timeline.on_mark(route, signal.mark)
         if kind == "described" and self.attempt:
             self.attempt.described = True
+            if not self._job:
+                self.timeline.enter(Stage.PREPARE)
             if self._layouts is None:
                 self._layouts = signal.described.images
             self.advance()
-        elif kind == "accepted":
+        elif kind == "accepted" and route and self._job:
             self._accepted = True
+            self.timeline.on_accepted(route, self._job.prompt)
             self._dispatcher.decoded_images.leave(self)
         elif kind == "prompt_scores":
             self.prompt_logprobs = signal.prompt_scores.logprobs
@@ -174,9 +182,9 @@ class Ticket:
         if self._losses >= MOST_LOSSES:
             self.fail(UnavailableError(f"The request was tried {MOST_LOSSES} times. The last time, {reason}."))
             return
-        log.log(logging.DEBUG if cause == "preempted" else logging.INFO, "retrying %r: %s", self.request_id, reason)
-        self._dispatcher.retries.labels(cause).inc()
-        self._end_attempt()
+        level = logging.DEBUG if cause == "preempted" else logging.INFO
+        log.log(level, "retrying: %s", reason, extra=self.timeline.log_fields | {"cause": cause})
+        self._end_attempt(cause)
         self.advance()
 
     def _place_images(self, describe: pb.Describe) -> None:
@@ -185,9 +193,12 @@ class Ticket:
             dispatcher.hold(self)
             dispatcher.decoded_images.leave(self)
         elif dispatcher.decoded_images.enter(self):
-            self._open_attempt().describe(placement.choose_encoder(dispatcher.encoders, describe), describe)
+            encoder = placement.choose_encoder(dispatcher.encoders, describe)
+            self._open_attempt().describe(encoder, describe)
+            return self.timeline.enter(Stage.PREPROCESS, "encoder", encoder)
         else:
             dispatcher.held.pop(self, None)
+        self.timeline.enter(Stage.QUEUE)
 
     def _place_job(self, original: pb.Job) -> None:
         dispatcher = self._dispatcher
@@ -200,20 +211,26 @@ class Ticket:
             caching = dispatcher.settings.prefix_cache and not dispatcher.facts.state_pages
             route, tokens = placement.choose_route(options, job.prompt, caching)
             (self.attempt or self._open_attempt()).start(route, job, tokens)
+            self.timeline.enter(Stage.QUEUE, "decode", route.decode)
         elif encoder:  # its partners have gone since it was chosen
             self._end_attempt()
             self.advance()
         else:
             dispatcher.hold(self)
+            self.timeline.enter(Stage.QUEUE)
 
     def _open_attempt(self) -> Attempt:
-        self.attempt = Attempt()
+        self.attempt = Attempt(self.timeline.request_id)
+        self.timeline.begin_attempt()
         self._dispatcher.attempts[self.attempt.id] = self
         self._dispatcher.held.pop(self, None)
         return self.attempt
 
-    def _end_attempt(self) -> None:
+    def _end_attempt(self, retry_cause: str = "") -> None:
         if self.attempt:
+            self.timeline.end_attempt(retry_cause)
+            if retry_cause:
+                self._dispatcher.retries.labels(retry_cause).inc()
             del self._dispatcher.attempts[self.attempt.id]
             self.attempt.end()
             self.attempt, self._decoding = None, False

@@ -12,6 +12,7 @@ from tercet_common.settings import Settings
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 from tercet_router import server
+from tercet_router.timeline import Timeline
 
 
 class Recorder:
@@ -33,7 +34,7 @@ class Recorder:
         return api.Cluster()
 
     @contextlib.contextmanager
-    def open(self, request_id):
+    def open(self, request_id, timeline=None):
         self.tickets += 1
         try:
             yield self
@@ -65,7 +66,7 @@ class Front:
 
     def generate(self, request):
         async def run():
-            return await (await self._service.generator()).generate(request, None)
+            return await (await self._service.generator()).generate(request, None, Timeline("test"))
 
         return asyncio.run(run())
 
