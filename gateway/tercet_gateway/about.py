@@ -1,17 +1,21 @@
 """The endpoints that generate nothing: models, tokens, health and figures."""
 
+import contextlib
 import time
 from typing import Required
 
+from prometheus_client import generate_latest
 from typing_extensions import TypedDict
 
-from tercet_common.errors import NotFoundError, UnavailableError
+from tercet_common.errors import NotFoundError, TercetError, UnavailableError
 from tercet_gateway.exchange import Exchange
 from tercet_gateway.messages import ChatBuilder, ChatOptions, Message, ToolOptions
 from tercet_gateway.parsing import Checker, Json, Many, TokenId, refusal
+from tercet_gateway.replies import fields_of
 from tercet_proto import inference_pb2 as pb
 
 _STARTED = int(time.time())
+_SCRAPE_SECONDS = 4
 
 
 class _TokenizeBody(ChatOptions, ToolOptions, total=False):
@@ -46,6 +50,7 @@ async def model(fields: Json, exchange: Exchange) -> Json:
         "created": _STARTED,
         "owned_by": "tercet",
         "max_model_len": served.max_model_len,
+        "takes_images": served.takes_images,
     }
 
 
@@ -88,9 +93,13 @@ async def live(fields: Json, exchange: Exchange) -> Json:
 
 async def cluster(fields: Json, exchange: Exchange) -> Json:
     workers = (await exchange.routers.call("GetCluster", pb.GetClusterRequest())).workers
-    names = pb.WorkerStatus.DESCRIPTOR.fields_by_name
-    return {"workers": [{name: getattr(worker, name) for name in names} for worker in workers]}
+    return {"workers": [fields_of(worker) for worker in workers]}
 
 
 async def metrics(fields: Json, exchange: Exchange) -> str:
-    return (await exchange.routers.call("GetMetrics", pb.GetMetricsRequest())).text
+    """Routers that gateways share are scraped one by one: through here, each would be counted once a gateway."""
+    text = generate_latest(exchange.monitor.registry).decode()
+    if exchange.monitor.own_router:
+        with contextlib.suppress(TercetError):  # the gateway's own say most while the router is away
+            text += (await exchange.routers.call("GetMetrics", pb.GetMetricsRequest(), _SCRAPE_SECONDS)).text
+    return text

@@ -18,6 +18,7 @@ class ChatBody(Body, ChatOptions, ToolOptions, total=False):
     echo: bool
     include_reasoning: bool
     return_prompt_text: bool
+    return_timings: bool
 
     # These have no bearing on the answer, or none at this value.
     store: bool
@@ -48,7 +49,7 @@ async def chat_completion(fields: Json, exchange: Exchange) -> Json | Events:
     await exchange.load_images(chat)
 
     reply_id, writer = f"chatcmpl-{request.request_id}", _Writer(body, request.chat)
-    request.echo = writer.with_prompt
+    request.echo, request.timings = writer.with_prompt, body.get("return_timings", False)
     if body.get("stream"):
         chunks = replies.Chunks(replies.envelope("chat.completion.chunk", reply_id, exchange), body)
         return writer.events(await exchange.stream(request), chunks)
@@ -66,7 +67,11 @@ class _Writer:
 
     def whole(self, response: pb.GenerateResponse) -> Json:
         choices = [self._choice(choice) for choice in response.choices]
-        return {"choices": choices, "usage": replies.usage_of([response.usage])} | self._prompt(response)
+        return (
+            {"choices": choices, "usage": replies.usage_of([response.usage])}
+            | self._prompt(response)
+            | _timings(response)
+        )
 
     def _choice(self, choice: pb.Choice) -> Json:
         message: Json = {"role": "assistant", "content": self._echo + choice.text, "refusal": None}
@@ -104,7 +109,7 @@ class _Writer:
                 events += chunks.choice(extras.finish(choice, piece), response)
             if events:
                 yield events
-        yield chunks.end([response.usage])
+        yield chunks.end([response.usage], _timings(response))
 
     def _prompt(self, response: pb.GenerateResponse) -> Json:
         """What was asked about the prompt."""
@@ -119,6 +124,10 @@ class _Writer:
 
     def _logprobs(self, choice: pb.Choice) -> Json:
         return {"content": replies.token_logprobs(choice.logprobs, self._extras.as_ids), "refusal": None}
+
+
+def _timings(response: pb.GenerateResponse) -> Json:
+    return {"timings": [replies.fields_of(timing) for timing in response.timings]} if response.timings else {}
 
 
 def _call(call: pb.ToolCall) -> Json:

@@ -5,6 +5,7 @@ import hmac
 import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import orjson
@@ -13,8 +14,9 @@ from starlette.types import Receive, Scope, Send
 from tercet_common.errors import UnauthenticatedError
 from tercet_common.settings import Settings
 from tercet_gateway.exchange import Events, Exchange
-from tercet_gateway.failures import ForbiddenError, TooLargeError, TooSlowError, failure_of
+from tercet_gateway.failures import ForbiddenError, ToldError, TooLargeError, TooSlowError, failure_of
 from tercet_gateway.images import Images
+from tercet_gateway.monitor import Monitor, Visit
 from tercet_gateway.parsing import Json, load_object
 from tercet_gateway.routers import Routers
 
@@ -26,6 +28,7 @@ BODY_SECONDS = 30
 BODY_BYTES_A_SECOND = 16_000
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
+_UNNAMED_HOST = re.compile(rb"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?")
 _JSON = (b"content-type", b"application/json")
 _METRICS = (b"content-type", b"text/plain; version=0.0.4; charset=utf-8")
 _EVENTS = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
@@ -39,16 +42,19 @@ class Endpoint:
     settings: Settings
     routers: Routers
     images: Images
+    monitor: Monitor
     needs_key: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = dict(scope["headers"]).get(b"x-request-id", b"")
-        request_id = given.decode() if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex()
-        exchange = Exchange(self.settings, self.routers, self.images, request_id)
+        headers = dict(scope["headers"])
+        given = headers.get(b"x-request-id", b"")
+        visit = Visit(given.decode() if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex())
+        exchange = Exchange(self.settings, self.routers, self.images, self.monitor, visit)
+        watching = self.monitor.watch(scope["path"], headers, visit) if scope["method"] == "POST" else nullcontext()
         try:
             async with asyncio.timeout(None) as hang_up:
-                with exchange.cleanup:
-                    await self._answer(scope, receive, _Reply(send, request_id), exchange, hang_up)
+                with watching, exchange.cleanup:
+                    await self._answer(scope, receive, _Reply(send, visit), exchange, hang_up)
         except (TimeoutError, ConnectionAbortedError):
             pass  # Nobody is left to answer.
 
@@ -59,7 +65,7 @@ class Endpoint:
             headers = dict(scope["headers"])
             self._check_key(headers.get(b"authorization", b""))
             if b"origin" in headers:
-                self._check_origin(headers[b"origin"].decode("latin-1"))
+                self._check_origin(headers[b"origin"].decode("latin-1"), scope["scheme"], headers.get(b"host", b""))
             body = await self._read(receive, int(headers.get(b"content-length", 0)))
             exchange.cleanup.callback(asyncio.create_task(_watch(receive, hang_up)).cancel)
             answer = await self.handler(
@@ -73,10 +79,12 @@ class Endpoint:
                 await reply.stream(answer)
         except ConnectionAbortedError:
             raise
+        except ToldError as told:
+            await reply.end(failure_of(told.error, exchange.visit, {}).status, b"")
         except Exception as error:
-            failure = failure_of(error, exchange.request_id, exchange.field_names)
+            failure = failure_of(error, exchange.visit, exchange.field_names)
             if reply.started:
-                await reply.end(b"data: %b\n\n" % orjson.dumps(failure.body))
+                await reply.end(failure.status, b"data: %b\n\n" % orjson.dumps(failure.body))
             else:
                 await reply.whole(failure.status, [_JSON, *failure.headers], orjson.dumps(failure.body))
 
@@ -86,9 +94,13 @@ class Endpoint:
             if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self.settings.api_key.encode()):
                 raise UnauthenticatedError("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
 
-    def _check_origin(self, origin: str) -> None:
-        """Without a key, any page that the operator visits could otherwise post to a server on loopback."""
-        if not self.settings.api_key and not {origin, "*"} & set(self.settings.cors_origin):
+    def _check_origin(self, origin: str, scheme: str, host: bytes) -> None:
+        """Without a key, any page that the operator visits could otherwise post to a server on loopback.
+
+        The gateway's own page may, unless it was reached by a name: anyone's name can be pointed at this address.
+        """
+        own = _UNNAMED_HOST.fullmatch(host) and origin == f"{scheme}://{host.decode()}"
+        if not (self.settings.api_key or own or {origin, "*"} & set(self.settings.cors_origin)):
             raise ForbiddenError(f"Pages from {origin[:200]} may not call this server; see --cors-origin.")
 
     async def _read(self, receive: Receive, announced: int) -> bytes:
@@ -116,22 +128,24 @@ async def _watch(receive: Receive, hang_up: asyncio.Timeout) -> None:
 
 
 class _Reply:
-    def __init__(self, send: Send, request_id: str) -> None:
+    def __init__(self, send: Send, visit: Visit) -> None:
         self._send = send
-        self._request_id = request_id
+        self._visit = visit
+        self._request_id = visit.request_id  # the header's, whatever the body goes on to say
         self.started = False
 
     async def whole(self, status: int, headers: Sequence[tuple[bytes, bytes]], body: bytes) -> None:
         await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
-        await self.end(body)
+        await self.end(status, body)
 
     async def stream(self, events: Events) -> None:
         await self._start(200, _EVENTS)
         async for event in events:
             await self._send({"type": "http.response.body", "body": event, "more_body": True})
-        await self.end(b"")
+        await self.end(200, b"")
 
-    async def end(self, body: bytes) -> None:
+    async def end(self, status: int, body: bytes) -> None:
+        self._visit.status = status
         await self._send({"type": "http.response.body", "body": body})
 
     async def _start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:

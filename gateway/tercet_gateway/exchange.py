@@ -11,6 +11,7 @@ from tercet_common.settings import Settings
 from tercet_gateway.formats import Formats, grammar_of
 from tercet_gateway.images import Images
 from tercet_gateway.messages import ChatBuilder
+from tercet_gateway.monitor import Monitor, Visit
 from tercet_gateway.options import Options, beams_of, request_of
 from tercet_gateway.parsing import Count, Json, refusal
 from tercet_gateway.routers import Routers, Stream
@@ -69,7 +70,8 @@ class Exchange:
     settings: Settings
     routers: Routers
     images: Images
-    request_id: str
+    monitor: Monitor
+    visit: Visit
     model: str = ""
     timeout: float | None = None
     # What the fields that a router may blame are called in this request.
@@ -83,7 +85,7 @@ class Exchange:
         self.model, self.timeout = model.name, body.get("timeout")
         request = request_of(body)
         request.model = body.get("model", "")
-        request.request_id = body.get("request_id", self.request_id)
+        request.request_id = self.visit.request_id = body.get("request_id") or self.visit.request_id
         request.running_usage = wants_running_usage(body)
         if asked := grammar_of(body):
             self.constrain(request, *asked)
@@ -105,7 +107,9 @@ class Exchange:
 
     async def load_images(self, chat: ChatBuilder) -> None:
         if chat.urls:
-            for image, data in zip(chat.images, await self.images.load(chat.urls), strict=True):
+            with self.monitor.step("load images"):
+                files = await self.images.load(chat.urls)
+            for image, data in zip(chat.images, files, strict=True):
                 image.data = data
 
     async def generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:

@@ -3,7 +3,8 @@
 import logging
 from typing import NamedTuple
 
-from tercet_common import errors
+from tercet_common import errors, logs
+from tercet_gateway.monitor import Visit
 from tercet_gateway.parsing import Json
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,13 @@ class TooSlowError(errors.InvalidRequestError):
 
 class ForbiddenError(errors.TercetError):
     """A web page that the operator has not named is calling."""
+
+
+class ToldError(Exception):
+    """A stream has ended with its own account of this error."""
+
+    def __init__(self, error: errors.TercetError) -> None:
+        self.error = error
 
 
 class _Kind(NamedTuple):
@@ -54,10 +62,10 @@ def error_body(message: str, kind: str, param: str | None = None, code: str | No
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def failure_of(error: Exception, request_id: str, field_names: dict[str, str]) -> Failure:
+def failure_of(error: Exception, visit: Visit, field_names: dict[str, str]) -> Failure:
     if not isinstance(error, errors.TercetError):
-        log.error("The gateway failed on request %s", request_id, exc_info=error)
-        error = errors.InternalError(f"The gateway failed on request {request_id}; its log has the cause.")
+        logs.fault(log, "a request failed", error, **visit.log_fields)
+        error = errors.InternalError(f"The gateway failed on request {visit.request_id}; its log has the cause.")
     kind = _KINDS.get(type(error), _Kind(500, "server_error"))
     param = field_names.get(error.field, error.field) or None
     headers = [kind.header] if kind.header else []

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 
 import orjson
+from google.protobuf.message import Message
 
 from tercet_gateway.exchange import Body, Exchange, wants_running_usage
 from tercet_gateway.parsing import Json
@@ -35,10 +36,10 @@ class Chunks:
             return b"%b,%b\n\n" % (self._head, orjson.dumps(fields)[1:])
         return b"%b%b]}\n\n" % (self._start, orjson.dumps(choice))
 
-    def end(self, usages: Iterable[pb.Usage]) -> bytes:
-        if not self._with_usage:
-            return b"data: [DONE]\n\n"
-        return b'%b,"choices":[],"usage":%b}\n\ndata: [DONE]\n\n' % (self._head, orjson.dumps(usage_of(usages)))
+    def end(self, usages: Iterable[pb.Usage], more: Json | None = None) -> bytes:
+        fields = ({"usage": usage_of(usages)} if self._with_usage else {}) | (more or {})
+        last = b'%b,"choices":[],%b\n\n' % (self._head, orjson.dumps(fields)[1:]) if fields else b""
+        return last + b"data: [DONE]\n\n"
 
 
 class Extras:
@@ -60,6 +61,11 @@ class Extras:
         if self.with_tokens:
             choice["token_ids"] = piece.tokens[:]
         return choice
+
+
+def fields_of(message: Message) -> Json:
+    """Of a message of scalars, the unset ones included."""
+    return {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name}
 
 
 def usage_of(usages: Iterable[pb.Usage]) -> Json:

@@ -8,6 +8,7 @@ import orjson
 
 from tercet_common.errors import TercetError
 from tercet_gateway.exchange import Events
+from tercet_gateway.failures import ToldError
 from tercet_gateway.parsing import Json
 from tercet_gateway.replies import token_logprobs
 from tercet_gateway.routers import Stream
@@ -91,6 +92,8 @@ class ResponseWriter:
         except TercetError as error:
             self._response |= {"status": "failed", "error": {"code": "server_error", "message": error.message}}
             self._emit("failed", {"response": self._response})
+            yield self._take()
+            raise ToldError(error) from None
         yield self._take()
 
     def _add(self, piece: pb.Choice) -> None:

@@ -17,12 +17,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tercet_common.settings import Settings
-from tercet_gateway import about
+from tercet_gateway import about, page
 from tercet_gateway.chat import chat_completion
 from tercet_gateway.completions import completion
 from tercet_gateway.endpoint import Endpoint, Handler
 from tercet_gateway.failures import error_body
 from tercet_gateway.images import Images
+from tercet_gateway.monitor import Monitor
 from tercet_gateway.responses import create_response
 from tercet_gateway.routers import Routers
 from tercet_gateway.rpc import Access
@@ -46,11 +47,20 @@ _PROBES = ("/health", "/live")
 KEEP_ALIVE_SECONDS = 75
 
 
-async def serve(settings: Settings, listener: socket.socket, routers: Sequence[str], stop: asyncio.Event) -> None:
-    """Serves HTTP on the bound socket until `stop`, then lets the requests in progress finish."""
-    async with aclosing(Routers(routers, Access.of(settings))) as links, aclosing(Images(settings)) as images:
+async def serve(
+    settings: Settings, listener: socket.socket, routers: Sequence[str], stop: asyncio.Event, own_router: bool = False
+) -> None:
+    """Serves HTTP on the bound socket until `stop`, then lets the requests in progress finish.
+
+    With `own_router`, there is one router that no other gateway has, and `/metrics` includes that router's.
+    """
+    async with (
+        aclosing(Monitor(settings, own_router)) as monitor,
+        aclosing(Routers(routers, Access.of(settings))) as links,
+        aclosing(Images(settings)) as images,
+    ):
         config = uvicorn.Config(
-            _application(settings, links, images),
+            _application(settings, links, images, monitor),
             http=_Connection,
             ws="none",
             lifespan="off",
@@ -104,13 +114,17 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter) or self._stop.is_set()
 
 
-def _application(settings: Settings, routers: Routers, images: Images) -> ASGIApp:
+def _application(settings: Settings, routers: Routers, images: Images, monitor: Monitor) -> ASGIApp:
     routes = [
-        Route(path, Endpoint(handler, settings, routers, images, needs_key=path not in _PROBES), methods=[method])
+        Route(
+            path, Endpoint(handler, settings, routers, images, monitor, needs_key=path not in _PROBES), methods=[method]
+        )
         for method, path, handler in _ROUTES
     ]
     posts = {("POST", route.path): route.app for route in routes if route.methods == {"POST"}}
-    others = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+    for _, path in posts:
+        monitor.expect(path)
+    others = Starlette(routes=routes + page.routes(), exception_handlers={HTTPException: _no_route})
 
     async def application(scope: Scope, receive: Receive, send: Send) -> None:
         """Streams go around Starlette, which would pass each token through two wrappers."""

@@ -183,7 +183,7 @@ def start_gateway(*routers, **fields):
         gateway = Http(f"http{'s' if settings.tls_cert else ''}://127.0.0.1:{listener.getsockname()[1]}")
         gateway.stop = lambda: loop.call_soon_threadsafe(stop.set)
         addresses = [router.address for router in routers]
-        serving = thread.submit(loop.run_until_complete, serve(settings, listener, addresses, stop))
+        serving = thread.submit(loop.run_until_complete, serve(settings, listener, addresses, stop, len(routers) == 1))
         try:
             yield gateway
         finally:

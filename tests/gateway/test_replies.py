@@ -256,4 +256,4 @@ def test_models_tokens_workers_and_metrics_are_passed_on(gateway):
     assert gateway.send("/detokenize", {"tokens": [97, 98]}).json == {"prompt": "ab"}
     (worker,) = gateway.send("/cluster").json["workers"]
     assert (worker["roles"], worker["requests"], worker["bytes_received"]) == ("epd", 0, 1 << 40)
-    assert gateway.send("/metrics").data == b"tercet_requests_open 0.0\n"
+    assert gateway.send("/metrics").data.endswith(b"\ntercet_requests_open 0.0\n")
