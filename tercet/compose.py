@@ -151,6 +151,7 @@ class _Tensors:
         if ranks:
             together = Collectives(ranks, self._device)
             weights = weights.split(Shard(ranks.number, ranks.size, together.sum))
+        weights.in_fp8 = settings.quantization == "fp8"
         model = family.decoder(weights)
         weights.check_all_taken(f"(?!{family.tower_weights})" if isinstance(family, TowerFamily) else "")
         room = memory_bytes - weights.bytes_taken() - sum(pool.nbytes for pool in self.pools.values())
@@ -235,7 +236,7 @@ class _Builder:
                 helper.wait_ready()
         own_card = pb.Card(
             peer=transfers.identity(),
-            fingerprint=card.fingerprint(self._folder, tensors.weights, self._vocabulary),
+            fingerprint=card.fingerprint(settings, self._folder, tensors.weights, self._vocabulary),
             model=facts,
             page_tokens=PAGE,
             kv_tokens=kv.total * PAGE,

@@ -51,7 +51,7 @@ def start_token(facts: pb.ModelFacts) -> int | None:
     return start
 
 
-def fingerprint(folder: Path, weights: Weights, vocabulary: Vocabulary) -> dict[str, str]:
+def fingerprint(settings: Settings, folder: Path, weights: Weights, vocabulary: Vocabulary) -> dict[str, str]:
     def digest(data: bytes) -> str:
         return hashlib.sha256(data).hexdigest()[:16]
 
@@ -60,6 +60,8 @@ def fingerprint(folder: Path, weights: Weights, vocabulary: Vocabulary) -> dict[
         "config": digest(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode()),
         "tokenizer": digest(b"\0".join(vocabulary.pieces)),
         "dtype": str(weights.dtype),
+        "quantization": str(settings.quantization),
+        "kv_cache_dtype": settings.kv_cache_dtype,
         "page_layout": f"{PAGE} tokens, by KV head",
         "wire": digest(pb.DESCRIPTOR.serialized_pb),
     }

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tercet_common.errors import StartError
 from tercet_core.parallel.collectives import Collectives
 from tercet_core.parallel.ranks import Ranks
 from tercet_core.parallel.shard import join_logits
@@ -27,6 +28,9 @@ class SplitRunner(Runner):
         super().__init__(*arguments)
         self._ranks, self._together = ranks, together
         self._leading = False
+        if self.final_rows.shape[1] < self.model.hidden:
+            problem = f"With {ranks.size} ranks, a page is too small for a row of the model's hidden size."
+            raise StartError(f"{problem} Use a smaller tensor-parallel size.", "tensor_parallel")
 
     def warm_up(self) -> None:
         """Each rank does this unasked."""
@@ -92,7 +96,10 @@ class SplitTransfers(Transfers):
 
     def _reported(self, number: int, rank: int, outcome: int | TransferError) -> None:
         share = self._shares.pop((number, rank))
-        share.set_exception(outcome) if isinstance(outcome, TransferError) else share.set_result(outcome)
+        if isinstance(outcome, TransferError):
+            share.set_exception(outcome)
+        else:
+            share.set_result(outcome)
 
 
 def _total(shares: list[Future[int]]) -> Future[int]:
