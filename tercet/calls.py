@@ -4,6 +4,7 @@ import io
 import os
 import urllib.request
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Required
 
@@ -19,6 +20,10 @@ from tercet_proto import inference_pb2 as pb
 Picture = Image.Image | str | os.PathLike[str] | bytes
 """A PIL image, a path, a URL or the bytes of an image file."""
 
+Pictures = Picture | Sequence[Picture]
+File = str | os.PathLike[str] | bytes
+Files = File | Sequence[File]
+
 Messages = str | Sequence[Mapping[str, Any]]
 """A user's message, or a conversation in OpenAI's form."""
 
@@ -26,6 +31,13 @@ Schema = type[BaseModel] | Json | None
 
 FETCH_SECONDS = 30
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+
+
+@dataclass(frozen=True)
+class Video:
+    """A video in a message's content: a path, a URL or the bytes of a file."""
+
+    source: File
 
 
 class TextOptions(Options, Formats, total=False):
@@ -38,6 +50,11 @@ class TextOptions(Options, Formats, total=False):
 
 class TalkOptions(TextOptions, ChatOptions, ToolOptions, total=False):
     detail: Detail
+
+
+class ShowOptions(TalkOptions, total=False):
+    images: Pictures
+    videos: Files
 
 
 class _TextCall(TextOptions):
@@ -62,16 +79,15 @@ def text_request(prompt: str | Sequence[int], schema: Schema, options: TextOptio
     return request
 
 
-def chat_request(
-    messages: Messages, images: Picture | Sequence[Picture], schema: Schema, options: TalkOptions
-) -> pb.GenerateRequest:
+def chat_request(messages: Messages, schema: Schema, options: ShowOptions) -> pb.GenerateRequest:
     conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-    pictures = [images] if isinstance(images, Image.Image | str | os.PathLike | bytes) else list(images)
-    if pictures:
-        conversation = _with_pictures(conversation, pictures)
+    rest: dict[str, Any] = dict(options)
+    images, videos = _several(rest.pop("images", None)), _several(rest.pop("videos", None))
+    if images or videos:
+        conversation = _with_files(conversation, [*map(picture_file, images), *map(Video, videos)])
     files: list[bytes] = []
     conversation = [_plain(message, files, options.get("detail")) for message in conversation]
-    call = _check_talk({**options, "messages": conversation})
+    call = _check_talk({**rest, "messages": conversation})
     request = _request(schema, call)
     chat = ChatBuilder(request.chat, call)
     chat.add_messages(call["messages"])
@@ -102,18 +118,21 @@ def _request(schema: Schema, options: TextOptions) -> pb.GenerateRequest:
     return request
 
 
-def _with_pictures(conversation: list[Any], pictures: list[Picture]) -> list[Any]:
-    """Puts the pictures before the text of the last message."""
+def _several(given: Pictures | None) -> list[Any]:
+    return [given] if isinstance(given, Image.Image | str | os.PathLike | bytes) else list(given or ())
+
+
+def _with_files(conversation: list[Any], files: list[bytes | Video]) -> list[Any]:
+    """Puts them before the text of the last message."""
     if not conversation:
-        raise refusal("messages", "images need a message to go with.")
+        raise refusal("messages", "images and videos need a message to go with.")
     *earlier, last = conversation
     content = last.get("content") or []
-    parts = [picture_file(picture) for picture in pictures]
-    return [*earlier, {**last, "content": [*parts, *([content] if isinstance(content, str) else content)]}]
+    return [*earlier, {**last, "content": [*files, *([content] if isinstance(content, str) else content)]}]
 
 
 def _plain(message: Any, files: list[bytes], detail: Detail | None) -> Any:
-    """The message in OpenAI's form, with its images moved to `files`."""
+    """The message in OpenAI's form, with its images and videos moved to `files`."""
     if not isinstance(message, Mapping) or not isinstance(message.get("content"), list | tuple):
         return message
     parts = []
@@ -124,15 +143,25 @@ def _plain(message: Any, files: list[bytes], detail: Detail | None) -> Any:
             case Image.Image() | os.PathLike() | bytes():
                 files.append(picture_file(part))
                 part = {"type": "image_url", "image_url": "", "detail": detail}
-            case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
-                # Such parts may come from a program's own users, who must not reach its files or its network.
-                if not url.startswith("data:"):
-                    raise refusal("image_url", "over gRPC this must be a data URL; pass other images as `images`.")
-                files.append(picture_file(url))
+            case Video(source):
+                files.append(picture_file(source))
+                part = {"type": "video_url", "video_url": "", "detail": detail}
             case {"type": "image_url" | "input_image"}:
-                raise refusal("image_url", "needs a url.")
+                files.append(_inline(part, "image"))
+            case {"type": "video_url" | "input_video"}:
+                files.append(_inline(part, "video"))
         parts.append(part)
     return {**message, "content": parts}
+
+
+def _inline(part: Mapping[str, Any], kind: str) -> bytes:
+    """Such a part may come from a program's own users, who must not reach its files or its network."""
+    match part.get(f"{kind}_url"):
+        case {"url": str(url)} | str(url):
+            if url.startswith("data:"):
+                return picture_file(url)
+            raise refusal(f"{kind}_url", f"over gRPC this must be a data URL; pass other {kind}s as `{kind}s`.")
+    raise refusal(f"{kind}_url", "needs a url.")
 
 
 def picture_file(picture: Picture) -> bytes:

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from typing_extensions import TypeVar
 
-from tercet.calls import Messages, Picture, TalkOptions, TextOptions, chat_request, text_request
+from tercet.calls import Files, Messages, Pictures, ShowOptions, TalkOptions, TextOptions, chat_request, text_request
 from tercet.replies import Reply
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
@@ -28,7 +28,6 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 CONCURRENCY = 64
 
 T = TypeVar("T", bound=BaseModel, default=Any)
-Pictures = Picture | Sequence[Picture]
 Prompt = str | Sequence[int]
 
 
@@ -65,6 +64,13 @@ class _Connection:
     def _call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
         return method(request, metadata=self._metadata, timeout=timeout)
 
+    @contextmanager
+    def _streaming(self, request: pb.GenerateRequest, options: TextOptions) -> Iterator[Any]:
+        call = self._call(self._stub.GenerateStream, request, options.get("timeout"))
+        with _errors(), ExitStack() as cleanup:
+            cleanup.callback(call.cancel)
+            yield call
+
 
 class Client(_Connection):
     """Greedy unless given a temperature. One client may be shared between threads."""
@@ -82,15 +88,10 @@ class Client(_Connection):
         self._channel.close()
 
     def chat(
-        self,
-        messages: Messages,
-        *,
-        images: Pictures = (),
-        schema: type[T] | Json | None = None,
-        **options: Unpack[TalkOptions],
+        self, messages: Messages, *, schema: type[T] | Json | None = None, **options: Unpack[ShowOptions]
     ) -> Reply[T]:
-        """Answers a user's message, or a conversation. `images` go with the last message."""
-        return self._whole(chat_request(messages, images, schema, options), schema, options)
+        """Answers a user's message, or a conversation. `images` and `videos` go with the last message."""
+        return self._whole(chat_request(messages, schema, options), schema, options)
 
     def complete(
         self, prompt: Prompt, *, schema: type[T] | Json | None = None, **options: Unpack[TextOptions]
@@ -99,15 +100,10 @@ class Client(_Connection):
         return self._whole(text_request(prompt, schema, options), schema, options)
 
     def chat_stream(
-        self,
-        messages: Messages,
-        *,
-        images: Pictures = (),
-        schema: type[T] | Json | None = None,
-        **options: Unpack[TalkOptions],
+        self, messages: Messages, *, schema: type[T] | Json | None = None, **options: Unpack[ShowOptions]
     ) -> Generator[Reply[T], None, None]:
         """The answer in pieces; the last has the usage. Closing the generator cancels the request."""
-        return self._pieces(chat_request(messages, images, schema, options), options)
+        return self._pieces(chat_request(messages, schema, options), options)
 
     def complete_stream(
         self, prompt: Prompt, *, schema: type[T] | Json | None = None, **options: Unpack[TextOptions]
@@ -119,13 +115,14 @@ class Client(_Connection):
         conversations: Sequence[Messages],
         *,
         images: Sequence[Pictures] | None = None,
+        videos: Sequence[Files] | None = None,
         schema: type[T] | Json | None = None,
         concurrency: int = CONCURRENCY,
         progress: bool = True,
         **options: Unpack[TalkOptions],
     ) -> list[Reply[T]]:
-        """`chat` for each conversation, with its entry of `images`, in order. The first failure cancels the rest."""
-        items = _batch_items(conversations, images, concurrency)
+        """`chat` for each conversation, with its `images` and `videos`, in order. A failure cancels the rest."""
+        items = _batch_items(conversations, images, videos, concurrency, options)
         free, failed = threading.Semaphore(concurrency), threading.Event()
         calls: list[grpc.Future] = []
         with progress_bar(len(items), progress) as advance, ExitStack() as cleanup:
@@ -142,7 +139,7 @@ class Client(_Connection):
                     break
                 if number < len(items):
                     with _noting(number):
-                        request = chat_request(*items[number], schema, options)
+                        request = chat_request(conversations[number], schema, items[number])
                     calls.append(self._call(self._stub.Generate.future, request, options.get("timeout")))
                     calls[-1].add_done_callback(done)
                     cleanup.callback(calls[-1].cancel)
@@ -175,12 +172,8 @@ class Client(_Connection):
         return Reply.of(self._unary(self._stub.Generate, request, options.get("timeout")), schema)
 
     def _pieces(self, request: pb.GenerateRequest, options: TextOptions) -> Generator[Reply[Any], None, None]:
-        call = self._call(self._stub.GenerateStream, request, options.get("timeout"))
-        with _errors(), ExitStack() as cleanup:
-            cleanup.callback(call.cancel)
-            for response in call:
-                if _has_news(response):
-                    yield Reply.of(response, None)
+        with self._streaming(request, options) as call:
+            yield from (Reply.of(response, None) for response in call if _has_news(response))
 
 
 class AsyncClient(_Connection):
@@ -199,14 +192,9 @@ class AsyncClient(_Connection):
         await self._channel.close()
 
     async def chat(
-        self,
-        messages: Messages,
-        *,
-        images: Pictures = (),
-        schema: type[T] | Json | None = None,
-        **options: Unpack[TalkOptions],
+        self, messages: Messages, *, schema: type[T] | Json | None = None, **options: Unpack[ShowOptions]
     ) -> Reply[T]:
-        return await self._whole(await _chat_request(messages, images, schema, options), schema, options)
+        return await self._whole(await _chat_request(messages, schema, options), schema, options)
 
     async def complete(
         self, prompt: Prompt, *, schema: type[T] | Json | None = None, **options: Unpack[TextOptions]
@@ -214,14 +202,9 @@ class AsyncClient(_Connection):
         return await self._whole(text_request(prompt, schema, options), schema, options)
 
     async def chat_stream(
-        self,
-        messages: Messages,
-        *,
-        images: Pictures = (),
-        schema: type[T] | Json | None = None,
-        **options: Unpack[TalkOptions],
+        self, messages: Messages, *, schema: type[T] | Json | None = None, **options: Unpack[ShowOptions]
     ) -> AsyncGenerator[Reply[T], None]:
-        with self._streaming(await _chat_request(messages, images, schema, options), options) as call:
+        with self._streaming(await _chat_request(messages, schema, options), options) as call:
             async for response in call:
                 if _has_news(response):
                     yield Reply.of(response, None)
@@ -239,23 +222,24 @@ class AsyncClient(_Connection):
         conversations: Sequence[Messages],
         *,
         images: Sequence[Pictures] | None = None,
+        videos: Sequence[Files] | None = None,
         schema: type[T] | Json | None = None,
         concurrency: int = CONCURRENCY,
         progress: bool = True,
         **options: Unpack[TalkOptions],
     ) -> list[Reply[T]]:
-        items = _batch_items(conversations, images, concurrency)
+        items = _batch_items(conversations, images, videos, concurrency, options)
         free = asyncio.Semaphore(concurrency)
         with progress_bar(len(items), progress) as advance:
 
-            async def answer(number: int, messages: Messages, pictures: Pictures) -> Reply[T]:
+            async def answer(number: int) -> Reply[T]:
                 async with free:
                     with _noting(number):
-                        reply = await self.chat(messages, images=pictures, schema=schema, **options)
+                        reply = await self.chat(conversations[number], schema=schema, **items[number])
                 advance()
                 return reply
 
-            return await gather(answer(number, *item) for number, item in enumerate(items))
+            return await gather(map(answer, range(len(items))))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         request = pb.TokenizeRequest(prompt=text, add_special_tokens=add_special_tokens)
@@ -277,13 +261,6 @@ class AsyncClient(_Connection):
     async def _whole(self, request: pb.GenerateRequest, schema: Any, options: TextOptions) -> Reply[Any]:
         return Reply.of(await self._unary(self._stub.Generate, request, options.get("timeout")), schema)
 
-    @contextmanager
-    def _streaming(self, request: pb.GenerateRequest, options: TextOptions) -> Iterator[Any]:
-        call = self._call(self._stub.GenerateStream, request, options.get("timeout"))
-        with _errors(), ExitStack() as cleanup:
-            cleanup.callback(call.cancel)
-            yield call
-
 
 @contextmanager
 def progress_bar(total: int, shown: bool = True, done: int = 0) -> Iterator[Callable[[], None]]:
@@ -294,21 +271,30 @@ def progress_bar(total: int, shown: bool = True, done: int = 0) -> Iterator[Call
         yield lambda: bar.advance(task)
 
 
-async def _chat_request(messages: Messages, images: Pictures, schema: Any, options: TalkOptions) -> pb.GenerateRequest:
-    """Reading and encoding images would stall the event loop."""
-    if images == () and isinstance(messages, str):
-        return chat_request(messages, images, schema, options)
-    return await asyncio.to_thread(chat_request, messages, images, schema, options)
+async def _chat_request(messages: Messages, schema: Any, options: ShowOptions) -> pb.GenerateRequest:
+    """Reading and encoding files would stall the event loop."""
+    if isinstance(messages, str) and not options.keys() & {"images", "videos"}:
+        return chat_request(messages, schema, options)
+    return await asyncio.to_thread(chat_request, messages, schema, options)
 
 
 def _batch_items(
-    conversations: Sequence[Messages], images: Sequence[Pictures] | None, concurrency: int
-) -> list[tuple[Messages, Pictures]]:
+    conversations: Sequence[Messages],
+    images: Sequence[Pictures] | None,
+    videos: Sequence[Files] | None,
+    concurrency: int,
+    options: TalkOptions,
+) -> list[ShowOptions]:
+    """The options of each conversation."""
     if isinstance(conversations, str) or concurrency < 1:
         raise ValueError("batch takes a list of conversations, and a concurrency of 1 or more.")
-    if images is not None and (isinstance(images, str) or len(images) != len(conversations)):
-        raise ValueError("images needs one entry for each conversation.")
-    return list(zip(conversations, images or [()] * len(conversations), strict=True))
+    items: list[Any] = [dict(options) for _ in conversations]
+    for name, entries in (("images", images), ("videos", videos)):
+        if entries is not None and (isinstance(entries, str) or len(entries) != len(items)):
+            raise ValueError(f"{name} needs one entry for each conversation.")
+        for item, entry in zip(items, entries or (), strict=False):
+            item[name] = entry
+    return items
 
 
 def _has_news(response: pb.GenerateResponse) -> bool:

@@ -1,4 +1,4 @@
-"""Image URLs as bytes. The encoder decodes them; here they are only fetched, within limits."""
+"""Image and video URLs as bytes. The encoder decodes them; here they are only fetched, within limits."""
 
 import asyncio
 import binascii
@@ -38,7 +38,7 @@ def may_fetch(host: str, allowed: Sequence[Network]) -> bool:
 
 
 class _Budget:
-    """The bytes that one request's images may still take."""
+    """The bytes that one request's images and videos may still take."""
 
     def __init__(self, limit: int) -> None:
         self._limit = self._left = limit
@@ -46,7 +46,9 @@ class _Budget:
     def spend(self, size: int) -> None:
         self._left -= size
         if self._left < 0:
-            raise InvalidRequestError(f"the images take more than {self._limit:,} bytes (--max-request-bytes).")
+            raise InvalidRequestError(
+                f"the images and videos take more than {self._limit:,} bytes (--max-request-bytes)."
+            )
 
 
 class Images:
@@ -55,7 +57,7 @@ class Images:
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(resolver=resolver, socket_factory=self._open_socket, limit=MAX_FETCHES),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"User-Agent": "tercet", "Accept": "image/*", "Accept-Encoding": "identity"},
+            headers={"User-Agent": "tercet", "Accept": "image/*, video/*", "Accept-Encoding": "identity"},
         )
 
     async def aclose(self) -> None:
@@ -63,8 +65,9 @@ class Images:
 
     async def load(self, urls: dict[str, str]) -> list[bytes]:
         """The bytes behind each URL, in order. The keys are the request fields that hold them."""
-        if len(urls) > (limit := self._settings.max_images):
-            raise refusal(list(urls)[limit], f"a request may have at most {limit} images (--max-images).")
+        for kind, limit in (("image", self._settings.max_images), ("video", self._settings.max_videos)):
+            if len(fields := [field for field in urls if _kind(field) == kind]) > limit:
+                raise refusal(fields[limit], f"a request may have at most {limit} {kind}s (--max-{kind}s).")
         budget = _Budget(self._settings.max_request_bytes)
         return await gather(self._load(field, url.strip(), budget) for field, url in urls.items())
 
@@ -74,10 +77,10 @@ class Images:
                 case "data", ":", _:
                     return _decode(url, budget)
                 case "http" | "https", ":", _:
-                    return await self._fetch(url, budget)
+                    return await self._fetch(url, _kind(field), budget)
                 case "file", ":", _:
                     return await asyncio.to_thread(self._read, url, budget)
-            raise InvalidRequestError("an image URL must start with data:, http:// or https://.")
+            raise InvalidRequestError("the URL must start with data:, http:// or https://.")
         except InvalidRequestError as error:
             raise refusal(field, error.message) from None
 
@@ -88,12 +91,12 @@ class Images:
             raise PermissionError(errno.EACCES, "its address is not public, and --image-network does not allow it")
         return socket.socket(family, kind, protocol)
 
-    async def _fetch(self, url: str, budget: _Budget) -> bytes:
+    async def _fetch(self, url: str, kind: str, budget: _Budget) -> bytes:
         try:
             # aiohttp counts the redirect that it refuses to follow.
             async with asyncio.timeout(FETCH_SECONDS), self._http.get(url, max_redirects=MAX_REDIRECTS + 1) as reply:
                 if reply.status != 200:
-                    raise InvalidRequestError(f"the image's server answered with status {reply.status}.")
+                    raise InvalidRequestError(f"the {kind}'s server answered with status {reply.status}.")
                 chunks = []
                 async for chunk in reply.content.iter_any():
                     budget.spend(len(chunk))
@@ -109,7 +112,7 @@ class Images:
             cause = "it, or a redirect, is not a valid http(s) URL"
         except aiohttp.ClientError as error:
             cause = f"the transfer broke off ({type(error).__name__})"
-        raise InvalidRequestError(f"the image could not be fetched: {cause}.")
+        raise InvalidRequestError(f"the {kind} could not be fetched: {cause}.")
 
     def _read(self, url: str, budget: _Budget) -> bytes:
         if self._settings.image_folder is None:
@@ -122,6 +125,10 @@ class Images:
         except (OSError, ValueError, RuntimeError):
             pass  # One answer for every cause, so that it tells nothing about what lies outside the folder.
         raise InvalidRequestError("there is no such readable file in the server's --image-folder.")
+
+
+def _kind(field: str) -> str:
+    return "video" if field.endswith("video_url") else "image"
 
 
 def _decode(url: str, budget: _Budget) -> bytes:

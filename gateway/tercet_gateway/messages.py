@@ -33,7 +33,13 @@ class _ImagePart(TypedDict):
     detail: NotRequired[Detail | None]
 
 
-Content = str | Many[Annotated[_TextPart | _ImagePart | _RefusalPart, Field(discriminator="type")]]
+class _VideoPart(TypedDict):
+    type: Literal["video_url", "input_video"]
+    video_url: str | _ImageUrl
+    detail: NotRequired[Detail | None]
+
+
+Content = str | Many[Annotated[_TextPart | _ImagePart | _VideoPart | _RefusalPart, Field(discriminator="type")]]
 
 
 class _Call(TypedDict):
@@ -106,7 +112,7 @@ class ToolOptions(TypedDict, total=False):
 
 
 class ChatBuilder:
-    """Builds a Chat whose images are still empty, and notes the URL that each is to be filled from."""
+    """Builds a Chat whose images and videos are still empty, and notes the URL that each is to be filled from."""
 
     def __init__(self, chat: pb.Chat, options: ChatOptions) -> None:
         self.chat = chat
@@ -149,12 +155,18 @@ class ChatBuilder:
             return
         for index, part in enumerate(content or ()):
             if part["type"] == "image_url" or part["type"] == "input_image":
-                given = part["image_url"]
-                image = _ImageUrl(url=given, detail=part.get("detail")) if isinstance(given, str) else given
-                self.urls[f"{field}[{index}].image_url"] = image["url"]
-                self.images.append(message.content.add(image=pb.Image(low_detail=image.get("detail") == "low")).image)
+                self._add_file(message.content.add().image, part["image_url"], part, f"{field}[{index}].image_url")
+            elif part["type"] == "video_url" or part["type"] == "input_video":
+                self._add_file(message.content.add().video, part["video_url"], part, f"{field}[{index}].video_url")
             else:
                 message.content.add(text=part["refusal"] if part["type"] == "refusal" else part["text"])
+
+    def _add_file(self, file: pb.Image, given: str | _ImageUrl, part: _ImagePart | _VideoPart, field: str) -> None:
+        url = _ImageUrl(url=given) if isinstance(given, str) else given
+        file.SetInParent()
+        file.low_detail = (url.get("detail") or part.get("detail")) == "low"
+        self.urls[field] = url["url"]
+        self.images.append(file)
 
     def add_tools(self, options: ToolOptions) -> None:
         tools, choice = options.get("tools", []), options.get("tool_choice", "auto")

@@ -1,6 +1,8 @@
 """Turns a chat into the text of a prompt. What the client wrote stays text; only the template writes control tokens."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from tercet_common.errors import InvalidRequestError
@@ -24,17 +26,21 @@ _RESERVED = {
 class RenderedChat:
     text: str
     images: list[api.Image]
+    """Images and videos, in the order of the messages."""
+    videos: list[int]
+    """Which of them are videos."""
     reply: ReplyForm
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, image_marker: int | None) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, markers: Mapping[str, int]) -> None:
+        """`markers` has the token for each of "image" and "video" that the model takes."""
         self._template = template
         self._calls = find_call_format(template)
         self._thinking = find_thinking(template)
-        self._image_marker = "" if image_marker is None else tokenizer.name(image_marker)
-        self._image_part = template.image_part(self._image_marker) if self._image_marker else None
-        controls = tokenizer.vocabulary.special | ({image_marker} if image_marker is not None else set())
+        self._markers = {kind: tokenizer.name(token) for kind, token in markers.items()}
+        self._parts = {kind: template.part(kind, marker) for kind, marker in self._markers.items()}
+        controls = tokenizer.vocabulary.special | set(markers.values())
         self._escape = tokenizer.escaper(controls)
         # Tokens such as Qwen's <think> are not special, and the model's own turns and instructions may hold them.
         markup = {token for token, text in tokenizer.added.items() if len(text.strip()) > 2 and text in template.source}
@@ -44,8 +50,7 @@ class ChatRenderer:
         _check_size(chat)
         tools, schemas = read_tools(chat)
         tools = self._escaped(tools)
-        images: list[api.Image] = []
-        messages = [self._message(message, images) for message in chat.messages]
+        messages = [self._message(message) for message in chat.messages]
         if self._calls:
             messages = fit_history(messages, self._calls)
         else:
@@ -64,7 +69,9 @@ class ChatRenderer:
             reply.thinking_open = end.endswith(self._thinking.begin)
             if reply.thinking_open or not (end.endswith(self._thinking.end) or chat.continue_final_message):
                 reply.thinking = self._thinking
-        return RenderedChat(text, images, reply)
+        shown = [part for message in chat.messages for part in message.content if _kind(part) != "text"]
+        videos = [index for index, part in enumerate(shown) if _kind(part) == "video"]
+        return RenderedChat(text, [getattr(part, _kind(part)) for part in shown], videos, reply)
 
     def _options(self, chat: api.Chat) -> dict[str, Any]:
         options = parse_object(chat.template_kwargs_json, "chat_template_kwargs")
@@ -78,13 +85,13 @@ class ChatRenderer:
         answers = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continues
         return {**self._escaped(options), "add_generation_prompt": answers, "continue_final_message": continues}
 
-    def _message(self, message: api.Message, images: list[api.Image]) -> Message:
+    def _message(self, message: api.Message) -> Message:
         role = _ROLES.get(message.role)
         if role is None:
             raise InvalidRequestError(
                 f"A message has the role {message.role[:50]!r}; the roles are {', '.join(_ROLES)}.", "messages"
             )
-        shaped: Message = {"role": role, "content": self._content(message, images)}
+        shaped: Message = {"role": role, "content": self._content(message)}
         if message.name:
             shaped["name"] = self._escape_outsider(message.name)
         if message.reasoning:
@@ -97,25 +104,19 @@ class ChatRenderer:
             shaped["tool_call_id"] = self._escape_outsider(message.tool_call_id)
         return shaped
 
-    def _content(self, message: api.Message, images: list[api.Image]) -> str | list[Message]:
-        # Neighbouring texts are joined before they are escaped, so that no control token forms between them.
-        runs: list[list[str]] = [[]]
-        for part in message.content:
-            if part.HasField("image"):
-                images.append(part.image)
-                runs.append([])
-            else:
-                runs[-1].append(part.text)
+    def _content(self, message: api.Message) -> str | list[Message]:
         escape = self._escape_outsider if message.role in ("user", "tool") else self._escape
-        texts = [escape("".join(run)) for run in runs]
-        if len(texts) > 1 and not self._image_marker:
-            raise InvalidRequestError("This model takes no images.", "messages")
-        if len(texts) == 1 or not self._image_part:
-            return self._image_marker.join(texts)
         parts: list[Message] = []
-        for text in texts:
-            parts += [{"type": "text", "text": text}, self._image_part] if text else [self._image_part]
-        return parts[:-1]
+        for kind, alike in groupby(message.content, _kind):
+            if kind == "text":
+                # Neighbouring texts are joined before they are escaped, so that no control token forms between them.
+                if text := escape("".join(part.text for part in alike)):
+                    parts.append({"type": "text", "text": text})
+            elif kind in self._markers:
+                parts += [self._parts[kind] or {"type": "text", "text": self._markers[kind]} for _ in alike]
+            else:
+                raise InvalidRequestError(f"This model takes no {kind}s.", "messages")
+        return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -123,6 +124,10 @@ class ChatRenderer:
         if isinstance(value, list):
             return [self._escaped(item) for item in value]
         return self._escape_outsider(value) if isinstance(value, str) else value
+
+
+def _kind(part: api.Part) -> str:
+    return part.WhichOneof("kind") or "text"
 
 
 def _check_size(chat: api.Chat) -> None:

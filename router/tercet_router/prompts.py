@@ -1,5 +1,6 @@
-"""From a request's input to the prompt's tokens, with each image's marker replaced by what the encoder described."""
+"""From a request's input to the prompt's tokens, with each image or video as the encoder described it."""
 
+import re
 from collections.abc import Sequence
 
 from tercet_common.errors import InvalidRequestError
@@ -11,6 +12,8 @@ from tercet_router.checks import at_most, known_tokens, parse_object
 from tercet_router.template import TEXTS_ONLY, ChatTemplate
 from tercet_router.tokenizer import Keep, Tokenizer, too_long
 
+_KINDS = ("image", "video")
+
 
 class Prompts:
     def __init__(
@@ -19,13 +22,16 @@ class Prompts:
         self._settings = settings
         self._facts = facts
         self._tokenizer = tokenizer
-        marker = facts.image_marker if facts.HasField("image_marker") else None
-        self._marker = "" if marker is None else tokenizer.name(marker)
+        markers = {kind: getattr(facts, f"{kind}_marker") for kind in _KINDS if facts.HasField(f"{kind}_marker")}
+        self._marker_tokens = set(markers.values())
+        self._markers = {kind: tokenizer.name(token) for kind, token in markers.items()}
+        self._kinds = {marker: kind for kind, marker in self._markers.items()}
+        self._any_marker = re.compile(f"({'|'.join(map(re.escape, self._kinds))})")
         # transformers' processors add the tokenizer's special tokens to a rendered chat; its tokenizers do not.
-        self._chat_special = bool(self._marker)
+        self._chat_special = bool(markers)
         if template is None and facts.encoder_decoder:
             template, self._chat_special = ChatTemplate(TEXTS_ONLY, {}), True
-        self._chats = ChatRenderer(template, tokenizer, marker) if template else None
+        self._chats = ChatRenderer(template, tokenizer, markers) if template else None
 
     def render(self, chat: api.Chat) -> RenderedChat:
         if self._chats is None:
@@ -34,14 +40,30 @@ class Prompts:
                 "messages",
             )
         rendered = self._chats.render(chat)
-        at_most(len(rendered.images), self._settings.max_images, "messages", "images (--max-images)")
-        if rendered.images and (markers := rendered.text.count(self._marker)) != len(rendered.images):
-            raise InvalidRequestError(
-                f"The chat template placed {markers} of the {len(rendered.images)} images. Put them in user messages.",
-                "messages",
+        if rendered.images:
+            self._check_places(rendered)
+        if rendered.videos and self._facts.video_wrapper:
+            marker = self._markers["video"]
+            rendered.text = rendered.text.replace(
+                marker.join(map(self._tokenizer.name, self._facts.video_wrapper)), marker
             )
         parse_object(chat.image_options_json, "mm_processor_kwargs")
         return rendered
+
+    def _check_places(self, chat: RenderedChat) -> None:
+        at_most(len(chat.videos), self._settings.max_videos, "messages", "videos (--max-videos)")
+        at_most(len(chat.images) - len(chat.videos), self._settings.max_images, "messages", "images (--max-images)")
+        given = ["video" if index in chat.videos else "image" for index in range(len(chat.images))]
+        placed = [self._kinds[marker] for marker in self._any_marker.findall(chat.text)]
+        for kind in _KINDS:
+            if placed.count(kind) != given.count(kind):
+                raise InvalidRequestError(
+                    f"The chat template placed {placed.count(kind)} of the {given.count(kind)} {kind}s. "
+                    "Put them in user messages.",
+                    "messages",
+                )
+        if placed != given:
+            raise InvalidRequestError("The chat template changed the order of the images and videos.", "messages")
 
     def fill(
         self,
@@ -97,23 +119,26 @@ class Prompts:
         special: bool,
         cut: bool,
     ) -> None:
-        # Plain text at an image's edge (Gemma's blank lines) merges with the text beside it, so it goes in as text.
-        first, *rest = text.split(self._marker)
+        # Plain text at an image's edge merges with the text beside it, so it goes in as text. Such are Gemma's blank
+        # lines, and the time that opens a video in Qwen3-VL.
+        first, *rest = self._any_marker.split(text)
         pieces, cores = [first], []
-        for layout, following in zip(layouts, rest, strict=True):
-            before, core, after = self._split_edges(list(layout.tokens))
-            pieces += [before, self._marker, after, following]
+        for layout, marker, following in zip(layouts, rest[::2], rest[1::2], strict=True):
+            before, core, after = self._split_edges(layout)
+            pieces += [before, marker, after, following]
             cores.append(core)
         most = max(limit, self._facts.max_model_len)
         tokens = self._tokenizer.encode("".join(pieces), most, special=special, escaped=True, field="messages")
 
         done = 0
-        for layout, core in zip(layouts, cores, strict=True):
-            place = tokens.index(self._facts.image_marker, done)
+        places = (place for place, token in enumerate(tokens) if token in self._marker_tokens)
+        for layout, core, place in zip(layouts, cores, places, strict=False):
             prompt.tokens.extend(tokens[done:place])
             image = prompt.images.add()
             image.CopyFrom(layout)
             image.ClearField("tokens")
+            moved = layout.tokens[:].index(core[0])
+            image.frame_starts[:] = [start - moved for start in layout.frame_starts]
             image.start, image.end = len(prompt.tokens), len(prompt.tokens) + len(core)
             prompt.tokens.extend(core)
             done = place + 1
@@ -126,10 +151,11 @@ class Prompts:
                 "truncate_prompt_tokens" if cut else "messages",
             )
 
-    def _split_edges(self, tokens: list[int]) -> tuple[str, list[int], str]:
-        """The white space before an image's own tokens, those tokens, and the white space after them."""
-        pieces = self._tokenizer.vocabulary.pieces
-        solid = [place for place, token in enumerate(tokens) if not pieces[token].isspace()]
+    def _split_edges(self, layout: workers.ImageLayout) -> tuple[str, list[int], str]:
+        """The plain text before an image's own tokens, those tokens, and the plain text after them."""
+        pieces, tokens = self._tokenizer.vocabulary.pieces, layout.tokens[:]
+        own = {layout.placeholder, *self._marker_tokens, *self._tokenizer.added}
+        solid = [place for place, token in enumerate(tokens) if token in own and not pieces[token].isspace()]
         start, end = solid[0], solid[-1] + 1
         before, after = (b"".join(pieces[token] for token in edge).decode() for edge in (tokens[:start], tokens[end:]))
         return before, tokens[start:end], after

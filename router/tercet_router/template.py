@@ -12,7 +12,6 @@ Message = dict[str, Any]
 # For an encoder-decoder without a template: the messages' texts, one after the other.
 TEXTS_ONLY = "{{ messages | map(attribute='content') | join('\\n') }}"
 _ROLES = ("system", "user", "assistant")
-_IMAGE_PARTS: list[Message] = [{"type": "image"}, {"type": "image_url", "image_url": {"url": ""}}]
 
 
 def find_template(settings: Settings, folder: Path, pretrained: Any) -> str | dict[str, str] | None:
@@ -55,9 +54,10 @@ class ChatTemplate:
             if role == "system":
                 self.knows_system = as_string or as_parts
 
-    def image_part(self, marker: str) -> Message | None:
-        """The part for which the template writes an image's marker. None if the marker must come in the text."""
-        for part in _IMAGE_PARTS:
+    def part(self, kind: str, marker: str) -> Message | None:
+        """The part for which the template writes the marker of an "image" or "video". None if that must be text."""
+        parts: list[Message] = [{"type": kind}, {"type": f"{kind}_url", f"{kind}_url": {"url": ""}}]
+        for part in parts:
             if marker in self.attempt([{"role": "user", "content": [part, {"type": "text", "text": "x"}]}]):
                 return part
         return None

@@ -191,3 +191,34 @@ def test_images_keep_their_places_among_the_text(router, site):
     first, text, second = router.request.chat.messages[0].content
     assert (first.image.data, first.image.low_detail, text.text) == (DATA, True, "or")
     assert (second.image.data, second.image.low_detail) == (b"A", False)
+
+
+def test_videos_reach_the_router_in_their_places_under_the_guards_of_images(router, tmp_path):
+    def part(url, kind="video", **more):
+        return {"type": f"{kind}_url", f"{kind}_url": {"url": url, **more}}
+
+    def chat(*parts):
+        return gateway.chat(messages=[{"role": "user", "content": parts}])
+
+    (inside := tmp_path / "served").mkdir()
+    for folder in (inside, tmp_path):
+        (folder / "a.mp4").write_bytes(b"A")
+    inline = f"data:video/mp4;base64,{CODE}"
+    with start_gateway(router, image_folder=str(inside), max_images=1, max_videos=2) as gateway:
+        assert chat(part(inline, detail="low"), part(inline, "image"), part((inside / "a.mp4").as_uri())).status == 200
+        first, second, third = router.request.chat.messages[0].content
+        assert (first.video.data, first.video.low_detail, second.image.data, third.video.data) == (
+            DATA,
+            True,
+            DATA,
+            b"A",
+        )
+        reply = gateway.respond(input=[{"role": "user", "content": [{"type": "input_video", "video_url": inline}]}])
+        assert reply.status == 200 and router.request.chat.messages[0].content[0].video.data == DATA
+        for parts, says in [
+            ([part(inline)] * 3, "at most 2 videos (--max-videos)"),
+            ([part((tmp_path / "a.mp4").as_uri())], "no such readable file"),
+            ([part(f"{gateway.url}/live")], "the video could not be fetched: its address is not public"),
+        ]:
+            error = chat(*parts).error
+            assert says in error["message"] and error["param"] == f"messages[0].content[{len(parts) - 1}].video_url"

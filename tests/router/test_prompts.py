@@ -235,3 +235,40 @@ def test_images_that_overfill_the_context_or_the_pool_are_refused(smolvlm):
         front.recorder.layouts = [pb.ImageLayout(**layout)]
         with pytest.raises(InvalidRequestError, match=cause):
             front.job(chat=chat(message("user", b"1")))
+
+
+VIDEO = {"image_marker": 49190, "video_marker": 49191, "video_wrapper": [49189, 49189]}
+EDGE = "<fake_token_around_image>"
+
+
+def with_video(*content):
+    asked = chat(message("user", *content))
+    for part in asked.messages[0].content:
+        if part.image.data == b"video":
+            part.video.data = b"video"
+    return asked
+
+
+def test_a_video_takes_the_place_of_its_wrapper_and_its_time_merges_with_the_text_before_it(templated):
+    marker = opened(model_folder(SMOLVLM))[1].convert_ids_to_tokens(VIDEO["video_marker"])
+    parts = f"{{{{ {{'text': p.text, 'image': '<image>', 'video': '{EDGE}{marker}{EDGE}'}}[p.type] }}}}"
+    source = "{% for m in messages %}{% for p in m.content %}" + parts + "{% endfor %}{% endfor %}"
+    front, tokenizer = templated(source, SMOLVLM, **VIDEO)
+    video = "".join(f"<{time} seconds>{EDGE}{marker}{EDGE}" for time in (0.2, 1.2))
+    tokens = tokenizer.encode(video)
+    starts = [place for place, token in enumerate(tokens) if token == VIDEO["video_marker"]]
+    front.recorder.layouts = [pb.ImageLayout(tokens=tokens, frame_starts=starts), pb.ImageLayout(tokens=[49190])]
+    prompt = front.job(chat=with_video("See ", b"video", b"image")).prompt
+    assert prompt.tokens == tokenizer.encode(f"See {video}<image>") != [*tokenizer.encode("See "), *tokens, 49190]
+    assert [prompt.tokens[prompt.images[0].start + start] for start in prompt.images[0].frame_starts] == [49191] * 2
+    assert VIDEO["video_marker"] not in front.tokens(with_video(marker))
+
+
+def test_a_video_is_refused_by_a_model_that_takes_none_or_a_template_that_moves_it(smolvlm, templated):
+    with pytest.raises(InvalidRequestError, match="This model takes no videos"):
+        smolvlm[0].job(chat=with_video(b"video"))
+    parts = "{{ '<image>' if p.type == 'image' else p.text }}"
+    for order, cause in (("reverse", "changed the order"), ("rejectattr('text')", "placed 0 of the 1 videos")):
+        source = "{% for m in messages %}{% for p in m.content | " + order + " %}" + parts + "{% endfor %}{% endfor %}"
+        with pytest.raises(InvalidRequestError, match=cause):
+            templated(source, SMOLVLM, **VIDEO)[0].job(chat=with_video(b"video", b"image"))

@@ -1,1 +1,1 @@
-"""The encoder role: images in, embeddings out."""
+"""The encoder role: images and videos in, embeddings out."""

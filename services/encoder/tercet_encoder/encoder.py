@@ -63,26 +63,25 @@ class Encoder(Role):
     def on_describe(self, signal: pb.Signal) -> None:
         order = signal.describe
         assert self._preparers
+        videos = [index in order.videos for index in range(len(order.images))]
         self._prepared[signal.attempt] = futures = [
             self._preparers.submit(
-                image.data, image.low_detail, order.options_json, order.cache_salt, timeout=_PREPARE_SECONDS
+                image.data, video, image.low_detail, order.options_json, order.cache_salt, timeout=_PREPARE_SECONDS
             )
-            for image in order.images
+            for image, video in zip(order.images, videos, strict=True)
         ]
-        self._collect(signal.attempt, futures, [])
+        self._collect(signal.attempt, futures, videos, [])
 
-    def _collect(self, attempt: int, futures: list[Future[Any]], layouts: list[pb.ImageLayout]) -> None:
+    def _collect(
+        self, attempt: int, futures: list[Future[Any]], videos: list[bool], layouts: list[pb.ImageLayout]
+    ) -> None:
         if attempt not in self._prepared:
             return
         for future in futures[len(layouts) :]:
             if not future.done():
-                return self._site.when_done(future, partial(self._collect, attempt, futures, layouts))
-            if isinstance(error := future.exception(), TimeoutError):
-                error = InvalidRequestError(f"An image took over {_PREPARE_SECONDS} s to decode. Send a smaller one.")
-            if isinstance(error, InvalidRequestError) and not error.field and len(futures) > 1:
-                error = InvalidRequestError(f"Image {len(layouts) + 1} of {len(futures)}: {error}")
-            if error:
-                return self._site.fail(attempt, error)
+                return self._site.when_done(future, partial(self._collect, attempt, futures, videos, layouts))
+            if error := future.exception():
+                return self._site.fail(attempt, _blame(error, videos, len(layouts)))
             layouts.append(pb.ImageLayout.FromString(future.result()[0]))
         self._site.send(attempt, ROUTER, described=pb.Described(images=layouts))
 
@@ -166,3 +165,15 @@ class Encoder(Role):
     def close(self) -> None:
         if self._preparers:
             self._preparers.close()
+
+
+def _blame(error: BaseException, videos: list[bool], index: int) -> BaseException:
+    """Says which of several files is at fault. `videos` says whether each is a video."""
+    video = videos[index]
+    kind = "video" if video else "image"
+    if isinstance(error, TimeoutError):
+        error = InvalidRequestError(f"the {kind} took over {_PREPARE_SECONDS} s to decode: send a smaller one")
+    if isinstance(error, InvalidRequestError) and not error.field and videos.count(video) > 1:
+        number = videos[: index + 1].count(video)
+        return InvalidRequestError(f"{kind.title()} {number} of {videos.count(video)}: {error}")
+    return error

@@ -9,6 +9,7 @@ from tercet_core.devices import upload
 from tercet_core.kernels.rotary import Turn
 from tercet_core.models.families.qwen2_vl import Qwen2VL
 from tercet_core.models.qwen_vision import Merger, Patches, block
+from tercet_core.models.video import Clip
 from tercet_core.models.vision import Encoding, GatedVisionMLP, Picture, RMSNorm, Tower
 from tercet_core.models.weights import Weights
 
@@ -16,17 +17,23 @@ from tercet_core.models.weights import Weights
 class Qwen25VL(Qwen2VL):
     architectures = ("Qwen2_5_VLForConditionalGeneration",)
 
+    def place_frames(self, processor: Any, clip: Clip, seconds: np.ndarray, fps: float) -> None:
+        """The time axis counts real time. It is rounded down from float32, as in transformers."""
+        super().place_frames(processor, clip, seconds, fps)
+        step = np.float32(seconds.shape[1] / fps) * np.float32(self.config.vision_config.tokens_per_second)
+        clip.frame_times = (np.arange(len(seconds), dtype=np.float32) * step).astype(int).tolist()
+
     def tower(self, weights: Weights, processor: Any) -> Tower:
-        return WindowTower(self.config.vision_config, weights.under("model.visual"), processor.image_processor)
+        return WindowTower(self.config.vision_config, weights.under("model.visual"), processor)
 
 
 class WindowTower:
-    def __init__(self, config: Any, weights: Weights, image_processor: Any) -> None:
+    def __init__(self, config: Any, weights: Weights, processor: Any) -> None:
         hidden = config.hidden_size
         self._square: int = config.spatial_merge_size**2
         self._window: int = config.window_size // config.spatial_merge_size // config.patch_size  # squares a side
         self._unwindowed = set(config.fullatt_block_indexes)
-        self._patches = Patches(config, weights, image_processor, hidden)
+        self._patches = Patches(config, weights, processor, hidden)
         self._blocks = []
         for own in (weights.under(f"blocks.{i}") for i in range(config.depth)):
             mlp = GatedVisionMLP(own.under("mlp"), hidden, config.intermediate_size, config.hidden_act, bias=True)

@@ -9,7 +9,8 @@ import torch
 from tercet_core.batch import AXES
 from tercet_core.models.blocks import GeluMLP, LayerNorm
 from tercet_core.models.families.qwen2 import Qwen2
-from tercet_core.models.qwen_vision import GridFamily, Merger, Patches, block
+from tercet_core.models.qwen_video import GridFamily
+from tercet_core.models.qwen_vision import Merger, Patches, block
 from tercet_core.models.vision import Encoding, Picture, Tower
 from tercet_core.models.weights import Weights
 
@@ -24,14 +25,14 @@ class Qwen2VL(GridFamily):
         self.traits = replace(Qwen2.traits, axes=torch.arange(AXES).repeat_interleave(sections))
 
     def tower(self, weights: Weights, processor: Any) -> Tower:
-        return _Tower(self.config.vision_config, weights.under("model.visual"), processor.image_processor)
+        return _Tower(self.config.vision_config, weights.under("model.visual"), processor)
 
 
 class _Tower:
-    def __init__(self, config: Any, weights: Weights, image_processor: Any) -> None:
+    def __init__(self, config: Any, weights: Weights, processor: Any) -> None:
         hidden = config.embed_dim
         sizes = (hidden, int(hidden * config.mlp_ratio), hidden)
-        self._patches = Patches(config, weights, image_processor, hidden)
+        self._patches = Patches(config, weights, processor, hidden)
         self._blocks = []
         for own in (weights.under(f"blocks.{i}") for i in range(config.depth)):
             mlp = GeluMLP(own.under("mlp"), ("fc1", "fc2"), sizes, config.hidden_act)

@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 from tercet_core.batch import AXES
 from tercet_core.models.blocks import GeluMLP, LayerNorm
 from tercet_core.models.decoder import Traits, heads_of
-from tercet_core.models.qwen_vision import EPS, GridFamily, Patches, block
+from tercet_core.models.qwen_video import GridFamily
+from tercet_core.models.qwen_vision import EPS, Patches, block
+from tercet_core.models.video import Clip, Video
 from tercet_core.models.vision import Encoding, Picture, Tower
 from tercet_core.models.weights import Weights
 
@@ -22,6 +26,7 @@ class Qwen3VL(GridFamily):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
+        self.video_wrapper = (config.vision_start_token_id, config.vision_end_token_id)
         self.planes = 1 + len(config.vision_config.deepstack_visual_indexes)
         # Frequencies take the axes in turn, until the rows' and the columns' sections are used up.
         axes = torch.zeros(heads_of(self.text).size // 2, dtype=torch.int64)
@@ -29,8 +34,19 @@ class Qwen3VL(GridFamily):
             axes[axis : AXES * section : AXES] = axis
         self.traits = Traits(head_norms=True, axes=axes)
 
+    def frame_size(self, videos: Any, video: Video, frames: int, least: int, most: int) -> tuple[int, int]:
+        """The bounds are for all frames together."""
+        side = videos.patch_size * videos.merge_size
+        return smart_resize(frames, video.height, video.width, videos.temporal_patch_size, side, least, most)
+
+    def place_frames(self, processor: Any, clip: Clip, seconds: np.ndarray, fps: float) -> None:
+        """Each frame is placed as an image, after its time in words."""
+        embeddings = processor.video_token * (clip.grid[1] * clip.grid[2])
+        frame = processor.vision_start_token + embeddings + processor.vision_end_token
+        clip.text = "".join(f"<{(times[0] + times[-1]) / 2:.1f} seconds>{frame}" for times in seconds)
+
     def tower(self, weights: Weights, processor: Any) -> Tower:
-        return _Tower(self.config.vision_config, weights.under("model.visual"), processor.image_processor)
+        return _Tower(self.config.vision_config, weights.under("model.visual"), processor)
 
 
 class _Merger:
@@ -47,10 +63,10 @@ class _Merger:
 
 
 class _Tower:
-    def __init__(self, config: Any, weights: Weights, image_processor: Any) -> None:
+    def __init__(self, config: Any, weights: Weights, processor: Any) -> None:
         hidden, side = config.hidden_size, int(config.num_position_embeddings**0.5)
         self._merge: int = config.spatial_merge_size
-        self._patches = Patches(config, weights, image_processor, hidden, bias=True)
+        self._patches = Patches(config, weights, processor, hidden, bias=True)
         table = weights.take("pos_embed.weight", side**2, hidden)
         self._positions = table.view(1, side, side, hidden).permute(0, 3, 1, 2)
         self._blocks = []
