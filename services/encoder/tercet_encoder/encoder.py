@@ -151,6 +151,8 @@ class Encoder(Role):
                 # What is cached may be under a lease, so it is not written again: that goes to the padding page.
                 slots.append(slots_of([0] * cached + pages[cached:])[: layout.embeddings])
                 room -= layout.embeddings
+            else:
+                self._site.mark(wanted.attempt, pb.Mark.EMBEDDINGS_CACHED)
             if wanted.alone:
                 break
         self._tower = self._encode(pictures, np.concatenate(slots)) if pictures else iter(())
