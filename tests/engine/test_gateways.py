@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -47,7 +48,7 @@ def test_two_gateways_and_two_routers_share_workers_and_outlast_one_router(engin
         gateways = [stack.enter_context(start_gateway(*routers)) for _ in range(2)]
         answers = list(threads.map(check, itertools.cycle(gateways), range(12)))
         with start_gateway(routers[1]) as direct:
-            assert b'tercet_requests_total{status="OK"}' in direct.send("/metrics").data
+            assert re.search(rb'tercet_requests_total{status="OK"} [1-9]', direct.send("/metrics").data)
         in_flight = threads.map(check, itertools.cycle(gateways), range(12, 36))
         spare.close()
         answers += [*in_flight, *threads.map(check, gateways * 2, range(4))]
