@@ -18,7 +18,12 @@ def load_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer for a checkpoint, none of whose code is run."""
     from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-    kind = PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
+    config = PreTrainedConfig.get_config_dict(folder)[0]
+    if "llm_cfg" in config:  # VILA keeps its language model in a folder, and adds its image marker as it loads
+        tokenizer = load_tokenizer(folder / "llm")
+        tokenizer.add_tokens(["<image>"], special_tokens=True)
+        return tokenizer
+    kind = config.get("model_type")
     if kind not in CONFIG_MAPPING or kind in _MISNAMED:
         return PreTrainedTokenizerFast.from_pretrained(folder)  # tokenizer.json as it is
     # Where mistral-common is installed, it would take over Mistral's checkpoints, and has no `backend_tokenizer`.
