@@ -7,6 +7,7 @@ from typing import Any
 
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
+from tercet_common.states import states_held
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as workers
 
@@ -187,6 +188,15 @@ def _pool_room(request: api.GenerateRequest, job: workers.Job, card: workers.Car
     pool = f"the KV pool of {card.kv_tokens} tokens (--kv-cache-tokens)"
     if pages < 0:
         raise InvalidRequestError(f"The prompt has {length} tokens, which do not fit {pool}.", field)
+    if card.state_pages:
+        states = states_held(rows, job.HasField("beams"))
+        pages -= states * card.state_pages
+        pool += f" beside {states} x {card.state_pages * page} for recurrent state"
+        if pages < 0:
+            raise InvalidRequestError(
+                f"A prompt of {length} tokens does not fit {pool}. Lower n or the beam width, or shorten the prompt.",
+                field if rows == 1 else "n",
+            )
     room = pages * page // rows
     wanted = request.max_tokens if request.HasField("max_tokens") else 1
     if wanted > room:
