@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tercet.calls import Video as Video
     from tercet.client import AsyncClient as AsyncClient
     from tercet.client import Client as Client
     from tercet.cluster import serve as serve
@@ -16,6 +17,7 @@ _HOMES = {
     "Client": "tercet.client",
     "Choice": "tercet.replies",
     "Reply": "tercet.replies",
+    "Video": "tercet.calls",
     "serve": "tercet.cluster",
 }
 

@@ -20,6 +20,7 @@ def chat(
     image: Annotated[
         list[str] | None, typer.Option(help="A file or URL for the first message. May be repeated.")
     ] = None,
+    video: Annotated[list[str] | None, typer.Option(help="The same for a video.")] = None,
     beams: Annotated[int | None, typer.Option(help="Search with this many beams.")] = None,
     schema: Annotated[
         str | None, typer.Option(help="A JSON schema for the answer: a file, or the JSON itself.")
@@ -37,6 +38,8 @@ def chat(
     tls_ca: flags.TlsCa = None,
 ) -> None:
     """Ask a running server one question, or hold a conversation."""
+    from tercet.calls import Video
+
     options = {
         "beams": beams,
         "schema": _schema(schema) if schema else None,
@@ -46,7 +49,8 @@ def chat(
         "detail": "low" if low_detail else None,
     }
     history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-    pictures = [_picture(each) for each in image or ()]
+    pictures: list[Any] = [_file("--image", each) for each in image or ()]
+    pictures += [Video(_file("--video", each)) for each in video or ()]
     with flags.connect(address, api_key, tls_ca or tls) as client:
         if message is not None or not sys.stdin.isatty():
             _turn(client, history, [*pictures, sys.stdin.read().strip() if message is None else message], options)
@@ -82,13 +86,13 @@ def _turn(client: "Client", history: list[Any], content: list[Any], options: dic
     return [question, {"role": "assistant", "content": answer}]
 
 
-def _picture(source: str) -> bytes:
+def _file(flag: str, source: str) -> bytes:
     from tercet.calls import picture_file
 
     try:
         return picture_file(source)
     except (OSError, ValueError) as error:
-        raise InvalidRequestError(f"--image {source}: {error}") from None
+        raise InvalidRequestError(f"{flag} {source}: {error}") from None
 
 
 def _schema(source: str) -> Any:

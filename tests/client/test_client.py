@@ -189,3 +189,21 @@ def test_a_failure_in_a_batch_names_its_item_and_cancels_the_rest(client, router
 def test_an_http_url_is_refused_as_an_address():
     with pytest.raises(tercet.errors.InvalidRequestError, match="give the gRPC one"):
         tercet.Client("http://127.0.0.1:1")
+
+
+def test_videos_come_from_paths_bytes_and_data_urls_and_keep_their_places(client, router, tmp_path):
+    def shown():
+        parts = router.request.chat.messages[0].content
+        return [(part.WhichOneof("kind"), part.video.data or part.image.data or part.text) for part in parts]
+
+    (path := tmp_path / "a.mp4").write_bytes(b"A")
+    client.chat("?", images=b"I", videos=[path, str(path), b"B"], detail="low")
+    assert shown() == [("image", b"I"), ("video", b"A"), ("video", b"A"), ("video", b"B"), ("text", "?")]
+    assert router.request.chat.messages[0].content[1].video.low_detail
+    inline = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,Qg=="}}
+    client.chat([{"role": "user", "content": ["a", tercet.Video(path), b"I", inline]}])
+    assert shown() == [("text", "a"), ("video", b"A"), ("image", b"I"), ("video", b"B")]
+    client.batch(["?"], videos=[path], progress=False)
+    assert shown() == [("video", b"A"), ("text", "?")]
+    with pytest.raises(errors.InvalidRequestError, match="must be a data URL"):
+        client.chat([{"role": "user", "content": [inline | {"video_url": str(path)}]}])
