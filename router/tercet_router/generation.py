@@ -52,6 +52,7 @@ class Generator:
             name=self._settings.name,
             max_model_len=self._facts.max_model_len,
             takes_images=self._facts.HasField("image_marker"),
+            takes_videos=self._facts.HasField("video_marker"),
             encoder_decoder=self._facts.encoder_decoder,
         )
         if self._settings.generation_config == "model":
@@ -144,6 +145,7 @@ class Generator:
         if chat and chat.images:
             describe = workers.Describe(
                 images=chat.images,
+                videos=chat.videos,
                 options_json=request.chat.image_options_json,
                 cache_salt=request.cache_salt,
                 priority=request.priority,
