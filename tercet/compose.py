@@ -184,7 +184,7 @@ class _Builder:
             on_failure.callback(self._grammars.close)
         if "e" in roles and isinstance(family, VisionFamily):
             processes = min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
-            self._preparers = Sandbox(Preparer, (folder, settings.max_image_pixels), processes)
+            self._preparers = Sandbox(Preparer, (folder, settings), processes)
             on_failure.callback(self._preparers.close)
             self._processor = family.processor(folder)
         tokenizer = self._processor.tokenizer if self._processor else load_tokenizer(folder)

@@ -10,6 +10,7 @@ from tercet_common.errors import StartError
 from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary
 from tercet_core.models.family import Family, VisionFamily
+from tercet_core.models.video import VideoFamily
 from tercet_core.models.weights import Weights
 from tercet_core.pages import PAGE
 from tercet_proto import workers_pb2 as pb
@@ -35,6 +36,8 @@ def model_facts(
         vocabulary=min(len(vocabulary.pieces), family.text.vocab_size),
         eos_tokens=[ends] if isinstance(ends, int) else ends,
         image_marker=family.marker if isinstance(family, VisionFamily) else None,
+        video_marker=family.video_marker if isinstance(family, VideoFamily) else None,
+        video_wrapper=family.video_wrapper if isinstance(family, VideoFamily) else None,
         generation_config_json=generation.to_json_string(),
         encoder_decoder=family.config.is_encoder_decoder,
     )
