@@ -97,6 +97,7 @@ class Ranks:
                 callers = {number: caller for number, caller in callers.items() if not wait([caller], 0)}  # hung up
         shared = os.memfd_create("tercet-ranks")
         for caller in callers.values():
+            caller.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # so that a step goes out at once
             lifeline, _held_until_death = os.pipe()
             with contextlib.suppress(OSError):
                 socket.send_fds(caller, [b"\0"], [shared, lifeline])
