@@ -53,7 +53,7 @@ and `settings` its whole --config file.
 {{- $values := .Values -}}
 
 {{- /* Pods that differ in any of these do not find each other, so an upgrade never pairs old with new. */ -}}
-{{- $shared := pick $values.settings "dtype" "quantization" "load_format" "served_model_name" "max_model_len" -}}
+{{- $shared := pick $values.settings "dtype" "quantization" "kv_cache_dtype" "load_format" "served_model_name" "max_model_len" -}}
 {{- $cluster := list (include "tercet.image" .) $values.model $shared | toJson | sha256sum | trunc 12 -}}
 {{- $own := dict
       "model" $values.model
