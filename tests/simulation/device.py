@@ -124,7 +124,7 @@ class Helpers:
         self.pending = []
 
     def submit(self, data, *_, timeout):
-        layout = pb.ImageLayout(hash=data, tokens=[IMAGE] * data[0], embeddings=data[0])
+        layout = pb.ImageLayout(hash=data, tokens=[IMAGE] * data[0], embeddings=data[0], placeholder=IMAGE)
         return self._later(iter([(layout.SerializeToString(), Picture(np.array(embeddings_of(data)), ""))]))
 
     def meet(self, peer):

@@ -30,8 +30,6 @@ LEASE_SECONDS = 10
 
 
 class Toy(Family):
-    placeholder = IMAGE
-
     def __init__(self):
         self.config = SimpleNamespace(is_encoder_decoder=False)
 

@@ -3,12 +3,12 @@
 import bisect
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from tercet_core.batch import Batch, Chunk
-from tercet_core.models.family import Family, VisionFamily
+from tercet_core.models.family import Family
 from tercet_core.pages import PAGE, pages_for, prefix_keys, slots_of
 from tercet_core.site import ROUTER, Role, Site
 from tercet_prefill.outputs import Outputs
@@ -63,7 +63,7 @@ class Prefill(Role):
         embedded = np.zeros(len(tokens), bool)
         for image in order.prompt.images:
             own = tokens[image.start : image.end]
-            embedded[image.start : image.end] = self._is_source or own == cast(VisionFamily, self._family).placeholder
+            embedded[image.start : image.end] = self._is_source or own == image.placeholder
         positions = self._family.positions(len(tokens), order.prompt.images)
         if order.prompt.long_rope and self._family.short_context:
             positions += self._family.short_context  # which tells `Rotary` to take the long frequencies
