@@ -33,7 +33,8 @@ _WORDS = [
 _CHAT = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}IMAGE{% endif %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "{{ 'IMAGE' | replace('image_pad', part.type ~ '_pad') }}{% endif %}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )

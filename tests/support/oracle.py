@@ -22,6 +22,7 @@ from PIL import Image
 
 from tercet_proto import inference_pb2 as api
 from tests.support.models import model_folder
+from tests.support.video_files import video_arguments
 
 TIE = 1e-4
 _FILLER = -1e8
@@ -94,14 +95,14 @@ class Oracle:
         text = (self.processor or self.tokenizer).apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )
-        files = [p.image.data for message in request.chat.messages for p in message.content if p.HasField("image")]
-        if not files:
+        parts = [part for message in request.chat.messages for part in message.content]
+        images = [Image.open(io.BytesIO(p.image.data)).convert("RGB") for p in parts if p.HasField("image")]
+        videos = [p.video.data for p in parts if p.HasField("video")]
+        if not images and not videos:
             return {"input_ids": torch.tensor([self.tokenizer.encode(text, add_special_tokens=False)])}
-        images = [Image.open(io.BytesIO(data)).convert("RGB") for data in files]
         options = json.loads(request.chat.image_options_json or "{}")
-        return dict(
-            self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **options)
-        )
+        options = (video_arguments(videos, options) if videos else options) | ({"images": [images]} if images else {})
+        return dict(self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **options))
 
     def logprobs(self, request, tokens):
         """[len(tokens), logits width]: the model's own log-probabilities at each place of this output."""
@@ -124,7 +125,9 @@ class Oracle:
     def _content(self, message):
         if not self.processor:
             return "".join(part.text for part in message.content)
-        return [{"type": "image"} if p.HasField("image") else {"type": "text", "text": p.text} for p in message.content]
+        return [
+            {"type": p.WhichOneof("kind")} | ({"text": p.text} if p.HasField("text") else {}) for p in message.content
+        ]
 
     def _run(self, inputs, **options):
         inputs = {"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs

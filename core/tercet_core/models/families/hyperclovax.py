@@ -63,7 +63,7 @@ class HyperClovaXVision(HyperClovaX, WholeImageFamily):
 
     def tower(self, weights: Weights, processor: Any) -> Tower:
         config = self.config.vision_config
-        tower = WindowTower(config, weights.under("model.vision_model"), processor.image_processor)
+        tower = WindowTower(config, weights.under("model.vision_model"), processor)
         project = Linear.load(weights, config.out_hidden_size, {"model.projector": self.text.hidden_size}, bias=True)
 
         def encode(pictures: Sequence[Picture]) -> Encoding:
