@@ -41,9 +41,13 @@ class StateShape(NamedTuple):
         return 2 * self.keys + self.heads * self.values
 
     @property
+    def input_lines(self) -> int:
+        return math.ceil(self.channels / self.keys)
+
+    @property
     def lines(self) -> int:
         """A group's state, in lines of `keys` numbers: each head's matrix, then the convolution's last inputs."""
-        return self.heads * self.values + math.ceil((self.taps - 1) * self.channels / self.keys)
+        return self.heads * self.values + (self.taps - 1) * self.input_lines
 
 
 class Rule(NamedTuple):
@@ -124,7 +128,7 @@ class TorchRecurrence:
                 state[run] = 0
             size = shape.heads * shape.values * shape.keys
             matrices = state[..., :size].unflatten(2, (-1, shape.keys))
-            history = state[..., size:][..., : (shape.taps - 1) * shape.channels].unflatten(2, (-1, shape.channels))
+            history = state[..., size:].unflatten(2, (shape.taps - 1, -1))[..., : shape.channels]
             for block in tokens.split(_BLOCK, dim=1):
                 mixed = _convolve(history, inputs[block], rule)
                 out[block] = _advance(matrices, mixed, steps[block].float(), rule, shape).to(out.dtype)

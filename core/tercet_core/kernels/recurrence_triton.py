@@ -14,7 +14,6 @@ from tercet_core.kernels.chain import await_inputs, chained
 from tercet_core.kernels.recurrence import Rule, StatePool
 
 _ROWS = 32  # of a matrix, in one program
-_CHANNELS = 512
 _LONE_AT_ONCE, _LONG_AT_ONCE = 32, 4
 _RUN_COLUMNS = tl.constexpr(int(Run.COLUMNS))
 _TOKEN, _COUNT, _FRESH = tl.constexpr(int(Run.TOKEN)), tl.constexpr(int(Run.COUNT)), tl.constexpr(int(Run.FRESH))
@@ -44,7 +43,7 @@ class TritonRecurrence:
         shape, tokens = self._shape, len(inputs)
         mixed, heads = inputs.new_empty(inputs.shape), shape.groups * shape.heads
         out = inputs.new_empty(tokens, heads * shape.values)
-        _convolve[(tokens, shape.groups, triton.cdiv(shape.channels, _CHANNELS))](
+        _convolve[(tokens, shape.groups, shape.input_lines)](
             inputs,
             mixed,
             rule.taps,
@@ -56,7 +55,7 @@ class TritonRecurrence:
             RUN_STRIDE=self._run_of.stride(0),
             TAPS=shape.taps,
             WINDOW=triton.next_power_of_2(shape.taps),
-            ACROSS=_CHANNELS,
+            num_warps=1,
             **self._sizes,
         )
         arguments = (mixed, steps, out, rule.rates, rule.step_biases, rule.skips, self._bounds, *self._inputs, layer)
@@ -121,7 +120,6 @@ def _convolve(
     RUN_STRIDE: tl.constexpr,
     TAPS: tl.constexpr,
     WINDOW: tl.constexpr,
-    ACROSS: tl.constexpr,
     GROUPS: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -140,13 +138,14 @@ def _convolve(
     if (rank < 0) | (rank >= count) | ((rank > 0) & (rank < TAPS - 1)):
         return
 
-    tap, channel = tl.arange(0, WINDOW)[:, None], tl.program_id(2) * ACROSS + tl.arange(0, ACROSS)[None, :]
+    key = tl.arange(0, KEYS)[None, :]
+    tap, channel = tl.arange(0, WINDOW)[:, None], tl.program_id(2) * KEYS + key
     column, inside = group * CHANNELS + channel, (tap < TAPS) & (channel < CHANNELS)
     weight = tl.load(taps + tap * GROUPS * CHANNELS + column, inside, 0.0).to(tl.float32)
     inputs += first.to(tl.int64) * STRIDE + column
     mixed += first.to(tl.int64) * GROUPS * CHANNELS + column
     source, target = _pages(run, table, parents)
-    carried = tl.load(run + _FRESH) == 0
+    carried, oldest = tl.load(run + _FRESH) == 0, HEADS * VALUES + tl.program_id(2)
 
     # The first token's program ends with the window after the run's last, whose older part is the next state.
     turns = tl.where(rank == 0, tl.minimum(count, TAPS - 1) + 1, 1)
@@ -157,14 +156,14 @@ def _convolve(
         window = tl.load(inputs + place.to(tl.int64) * STRIDE, inside & (place >= 0) & (place < count), 0.0)
         window = window.to(tl.float32)
         if rank == 0:
-            cell = tl.minimum((own + tap) * CHANNELS + channel, (TAPS - 1) * CHANNELS - 1)
-            old = _lines(pool, source, layer, group, HEADS * VALUES + cell // KEYS, GROUPS, KEYS, LINES, SHARES, ROOM)
-            window += tl.load(old + cell % KEYS, inside & (place < 0) & carried, 0.0)
+            line = oldest + tl.minimum(own + tap, TAPS - 2) * tl.num_programs(2)
+            old = _lines(pool, source, layer, group, line, GROUPS, KEYS, LINES, SHARES, ROOM)
+            window += tl.load(old + key, inside & (place < 0) & carried, 0.0)
         if keeps:
-            cell = tl.minimum(tap * CHANNELS + channel, (TAPS - 1) * CHANNELS - 1)
-            new = _lines(pool, target, layer, group, HEADS * VALUES + cell // KEYS, GROUPS, KEYS, LINES, SHARES, ROOM)
+            line = oldest + tl.minimum(tap, TAPS - 2) * tl.num_programs(2)
+            new = _lines(pool, target, layer, group, line, GROUPS, KEYS, LINES, SHARES, ROOM)
             tl.debug_barrier()
-            tl.store(new + cell % KEYS, window, inside & (tap < TAPS - 1))
+            tl.store(new + key, window, inside & (tap < TAPS - 1))
         else:
             x = tl.sum(window * weight, 0, keep_dims=True)
             if bias is not None:

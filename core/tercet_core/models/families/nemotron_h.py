@@ -1,0 +1,73 @@
+"""Nemotron-H: each layer is one of Mamba-2, attention without positions, and an MLP with a squared ReLU."""
+
+import math
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from tercet_common.errors import StartError
+from tercet_core.kernels.recurrence import StateShape
+from tercet_core.models.blocks import Linear
+from tercet_core.models.decoder import MLP, LanguageModel, Mixer, SelfAttention, Traits, load_norm
+from tercet_core.models.family import Family
+from tercet_core.models.recurrent import RecurrentMixer
+from tercet_core.models.weights import Weights
+
+_REQUIRED = {
+    "mamba_hidden_act": "silu",
+    "mlp_hidden_act": "relu2",
+    "use_bias": False,
+    "attention_bias": False,
+    "sliding_window": None,
+}
+
+
+def _mixer(config: Any, weights: Weights, traits: Traits, index: int) -> Mixer | None:
+    kind, groups = config.hybrid_override_pattern[index], config.n_groups
+    if kind != "M":
+        return SelfAttention(config, weights, traits, index) if kind == "*" else None
+    sizes = (config.mamba_num_heads // groups, config.ssm_state_size, config.mamba_head_dim, config.conv_kernel)
+    return RecurrentMixer(config, weights, "mixer", StateShape(groups, *sizes, delta=False), config.use_conv_bias)
+
+
+def _mlp(config: Any, weights: Weights, traits: Traits, index: int) -> MLP | None:
+    return _SquaredMLP(config, weights) if config.hybrid_override_pattern[index] == "-" else None
+
+
+class NemotronH(Family):
+    architectures: ClassVar[tuple[str, ...]] = ("NemotronHForCausalLM",)
+    renames: ClassVar[tuple[tuple[str, str], ...]] = (
+        (r"^backbone\.", "model."),
+        (r"model\.embeddings\.weight", "model.embed_tokens.weight"),
+        (r"\.norm_f\.", ".norm."),
+        (r"(model\.layers\.\d+)\.norm\.", r"\1.input_layernorm."),
+        (r"\.mixer\.([qkvo]_proj)", r".self_attn.\1"),
+    )
+    traits = Traits(mixer=_mixer, mlp=_mlp)
+
+    def __init__(self, config: Any) -> None:
+        text = config.get_text_config()
+        text.rope_parameters, text.rms_norm_eps = None, text.layer_norm_epsilon
+        text.head_dim = getattr(text, "attention_head_dim", None) or text.head_dim
+        super().__init__(config)
+        if "E" in text.hybrid_override_pattern:
+            raise StartError("A Nemotron-H with layers of experts is not supported. Use a model without them.")
+        stated = {name: getattr(text, name) for name in _REQUIRED} | {"time_step_limit": tuple(text.time_step_limit)}
+        for name, value in (_REQUIRED | {"time_step_limit": (0, math.inf)}).items():
+            if stated[name] != value:
+                raise StartError(f"A Nemotron-H whose {name} is {stated[name]} is not supported; {value} is.")
+
+    def decoder(self, weights: Weights) -> LanguageModel:
+        weights.skip_all(r"mtp\.")
+        return super().decoder(weights)
+
+
+class _SquaredMLP:
+    def __init__(self, config: Any, weights: Weights) -> None:
+        own, inner = weights.under("mixer"), weights.shard.units(config.intermediate_size)
+        self._before = load_norm(config, weights, "input_layernorm")
+        self._up = Linear.load(own, config.hidden_size, {"up_proj": inner}, config.mlp_bias)
+        self._down = Linear.load(own, inner, {"down_proj": config.hidden_size}, config.mlp_bias)
+
+    def add_to(self, x: Tensor) -> Tensor:
+        return self._down.add_to(x, self._up(x, self._before).relu_().square_())

@@ -1,0 +1,128 @@
+"""Small random checkpoints of the families with recurrent layers. Twins are named as in family_models.py."""
+
+import functools
+import json
+import math
+import shutil
+
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import _PIXELS, _save, _text, _tokenizer, model_folder
+
+NEMOTRON_H = {
+    "hybrid_override_pattern": "M-MM*-M*-",
+    "mamba_num_heads": 12,
+    "mamba_head_dim": 10,
+    "n_groups": 4,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
+}
+_QWEN = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+_ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+_QWEN_TOKENS = {"vision_start": "vision_start", "vision_end": "vision_end", "image": "image_pad", "video": "video_pad"}
+
+
+def _write(model, tokenizer, folder):
+    """Each layer gets heads that forget within a token and heads that remember hundreds."""
+    _save(model, tokenizer, folder, save_original_format=False)
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        if name.endswith("A_log"):
+            weight += torch.linspace(-6, 1, len(weight))
+        elif "qwen" in model.config.model_type and name.endswith("norm.weight"):
+            weight -= not ("linear_attn" in name or "visual" in name)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def _nemotron_h(folder):
+    tokenizer = _tokenizer()
+    model = hf.NemotronHForCausalLM(hf.NemotronHConfig(**_text(tokenizer, num_hidden_layers=9, **NEMOTRON_H)))
+    vars(model.model)["norm"] = model.model.norm_f  # where `_save` looks for it
+    _write(model, tokenizer, folder)
+
+
+def _qwen_text(tokenizer, experts):
+    text = _text(tokenizer, rope_parameters=dict(_ROPE), **_QWEN, **_EXPERTS if experts else {})
+    return {name: value for name, value in text.items() if not (experts and name == "intermediate_size")}
+
+
+def _qwen3_5_text(experts, folder):
+    tokenizer = _tokenizer()
+    kind = "qwen3_5_moe_text" if experts else "qwen3_5_text"
+    config = hf.AutoConfig.for_model(kind, **_qwen_text(tokenizer, experts), tie_word_embeddings=not experts)
+    _write(hf.AutoModelForCausalLM.from_config(config), tokenizer, folder)
+
+
+def _qwen3_5(experts, folder):
+    """An image is an embedding for each 16 x 16 pixels, 4 to 64 in all."""
+    special = {f"{role}_token_id": f"<|{name}|>" for role, name in _QWEN_TOKENS.items()}
+    tokenizer = _tokenizer(*special.values(), image="<|vision_start|><|image_pad|><|vision_end|>")
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 8}
+    config = hf.AutoConfig.for_model(
+        "qwen3_5_moe" if experts else "qwen3_5",
+        text_config=_qwen_text(tokenizer, experts),
+        vision_config=tower | {"out_hidden_size": 96, "num_position_embeddings": 36},
+        **{key: tokenizer.convert_tokens_to_ids(token) for key, token in special.items()},
+    )
+    _write(hf.AutoModelForImageTextToText.from_config(config), tokenizer, folder)
+    images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 32**2, "longest_edge": 128**2}, patch_size=8, **_PIXELS)
+    videos = hf.Qwen3VLVideoProcessor(patch_size=8, **_PIXELS)
+    hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template).save_pretrained(folder)
+
+
+def _publish(name, change, folder):
+    shutil.copytree(model_folder(name), folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_bytes())
+    weights = change(config, load_file(folder / "model.safetensors"))
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def _as_nvidia(config, weights):
+    """nvidia/Nemotron-H-8B-Base-8K."""
+    del config["layers_block_type"], config["mtp_layers_block_type"]
+    config |= {
+        "hybrid_override_pattern": NEMOTRON_H["hybrid_override_pattern"],
+        "num_hidden_layers": len(NEMOTRON_H["hybrid_override_pattern"]),
+        "attention_head_dim": config.pop("head_dim"),
+        "time_step_limit": [0.0, math.inf],
+        "auto_map": {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"},
+    }
+    return {name.replace("model.", "backbone."): weight for name, weight in weights.items()}
+
+
+def _as_qwen(config, weights):
+    """Qwen/Qwen3.5-9B and Qwen/Qwen3.5-35B-A3B, which hold a layer for guessing tokens too."""
+    config["text_config"] |= {"attn_output_gate": True, "full_attention_interval": 4, "mamba_ssm_dtype": "float32"}
+    config["text_config"]["rope_parameters"]["mrope_interleaved"] = True
+    config["vision_config"] |= {"model_type": config["model_type"], "deepstack_visual_indexes": []}
+    config["vision_config"].pop("rope_parameters", None)
+    return weights | {"mtp.fc.weight": torch.zeros(96, 192), "mtp.layers.0.input_layernorm.weight": torch.zeros(96)}
+
+
+RANDOM_MODELS = {
+    "nemotron_h": _nemotron_h,
+    "nemotron_h_published": functools.partial(_publish, "nemotron_h", _as_nvidia),
+    "qwen3_5_text": functools.partial(_qwen3_5_text, False),
+    "qwen3_5": functools.partial(_qwen3_5, False),
+    "qwen3_5_published": functools.partial(_publish, "qwen3_5", _as_qwen),
+    "qwen3_5_moe": functools.partial(_qwen3_5, True),
+    "qwen3_5_moe_published": functools.partial(_publish, "qwen3_5_moe", _as_qwen),
+}
