@@ -124,7 +124,7 @@ class Follower:
     def __init__(self, ranks: Ranks, runner: SplitRunner, transfers: Transfers) -> None:
         self._ranks, self._runner, self._transfers = ranks, runner, transfers
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        ranks.handlers |= {
+        handlers: dict[str, Callable[..., object]] = {
             "run": lambda packed: self._work.put(partial(runner.run, packed)),
             "logits": lambda *rows: self._work.put(partial(self._logits, *rows)),
             "meet": lambda peer: transfers.meet(pb.Peer.FromString(peer)),
@@ -132,6 +132,7 @@ class Follower:
             "read": self._read,
             "stop": self._stop,
         }
+        ranks.handlers.update(handlers)
         ranks.gather(transfers.identity().ranks[0].SerializeToString())
 
     def drain(self) -> None:
