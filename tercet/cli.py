@@ -1,53 +1,95 @@
-"""The `tercet` command. The flags of `serve` are made from the fields of Settings."""
+"""The `tercet` command. The flags of the servers are made from the fields of Settings."""
 
 import inspect
+import itertools
 import json
+import logging
 import shlex
 import signal
 import sys
 import time
 import typing
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tercet.cluster import Cluster
+from tercet.cluster import Cluster, Host
+from tercet.cluster.host import Command
+from tercet.cluster.plan import Seat
 from tercet.commands.batch import batch
 from tercet.commands.bench import bench
 from tercet.commands.chat import chat
 from tercet.commands.status import status
 from tercet.config import make_settings, read_config
+from tercet_common import logs
 from tercet_common.errors import StartError, TercetError
 from tercet_common.settings import Settings
+from tercet_common.spec import Shape
 
+log = logging.getLogger(__name__)
+
+_ROLES = "Any of e (encode), p (prefill) and d (decode), such as pd. A list, such as e,2d, starts several workers."
 _METAVARS = {int: "N", int | None: "N", float: "SECONDS", str: "TEXT", str | None: "TEXT", list[str]: "TEXT..."}
 
 
 def serve(config: Path | None, **flags: Any) -> None:
     """Serve MODEL over HTTP (OpenAI's API) and gRPC. Ctrl-C stops at once; SIGTERM lets accepted requests finish."""
-    began = time.monotonic()
-    values = read_config(config) if config else {}
-    for field, value in flags.items():
-        if value is not None:
-            values[field] = _pairs(field, value) if _origin(field) is dict else value
+    began, settings = time.monotonic(), _settings(config, flags)
+    logs.configure(settings, "serve")
 
     def progress(line: str) -> None:
         print(f"[{time.monotonic() - began:5.1f} s] {line}", file=sys.stderr, flush=True)
 
+    cluster = Cluster(settings, progress if settings.log_format == "text" else log.info)
+    _run(cluster, lambda: print(_banner(cluster, time.monotonic() - began), flush=True))
+
+
+def head(config: Path | None, **flags: Any) -> None:
+    """Start the head that other hosts join. It needs no model, and keeps nothing that must outlast it."""
+    _run_part("head", _settings(config, flags, model=""))
+
+
+def router(config: Path | None, **flags: Any) -> None:
+    """Start a router, which serves gRPC and hands requests to all the workers that have joined the head."""
+    _run_part("router", _settings(config, flags))
+
+
+def gateway(config: Path | None, **flags: Any) -> None:
+    """Start a gateway, which serves HTTP and spreads requests over all the routers that have joined the head."""
+    _run_part("gateway", _settings(config, flags))
+
+
+def worker(config: Path | None, roles: str, **flags: Any) -> None:
+    """Start a worker on this host's GPUs, and join the head. SIGTERM lets its requests finish or move."""
+    _run_part("worker", _settings(config, flags), roles)
+
+
+def _run_part(command: Command, settings: Settings, roles: str = "") -> None:
+    logs.configure(settings, command)
+    _run(Host(settings, command, roles, log.info), lambda: log.info("the %s has started", command))
+
+
+def _run(host: Host, announce: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    with Cluster(make_settings(values), progress) as cluster:
-        signal.signal(signal.SIGTERM, lambda *_: cluster.drain())
-        print(_banner(cluster, time.monotonic() - began), flush=True)
-        if cluster.wait():
-            raise TercetError("One of Ray's own processes died, and the cluster with it.")
+    with host:
+        signal.signal(signal.SIGTERM, lambda *_: host.drain())
+        announce()
+        host.wait()
+
+
+def _settings(config: Path | None, flags: dict[str, Any], **defaults: Any) -> Settings:
+    values = defaults | (read_config(config) if config else {})
+    for field, value in flags.items():
+        if value is not None:
+            values[field] = _pairs(field, value) if _origin(field) is dict else value
+    return make_settings(values)
 
 
 def _banner(cluster: Cluster, seconds: float) -> str:
     settings = cluster.settings
-    seats = ", ".join(
-        f"{seat.roles} on {'the CPU' if seat.gpu is None else f'GPU {seat.gpu}'}" for seat in cluster.seats
-    )
+    seats = ", ".join(_seating(list(ranks)) for _, ranks in itertools.groupby(cluster.seats, lambda seat: seat.worker))
     body = {"model": settings.name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32}
     key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
     return (
@@ -58,6 +100,12 @@ def _banner(cluster: Cluster, seconds: float) -> str:
         f"curl {cluster.http_url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"  -d {shlex.quote(json.dumps(body))}\n"
     )
+
+
+def _seating(ranks: list[Seat]) -> str:
+    first, gpus = ranks[0], "+".join(str(seat.gpu) for seat in ranks)
+    place = "Ray's nodes" if first.memory_bytes is None else "the CPU" if first.gpu is None else f"GPU {gpus}"
+    return f"{Shape(first.roles, len(ranks))} on {place}"
 
 
 def _pairs(field: str, entries: list[str]) -> dict[str, str]:
@@ -95,8 +143,13 @@ def _parameters() -> list[inspect.Parameter]:
     return [inspect.Parameter(name, keyword, default=None, annotation=kind) for name, kind in kinds.items()]
 
 
-serve.__signature__ = inspect.Signature(_parameters())  # type: ignore[attr-defined]
-serve.__annotations__ = {name: parameter.annotation for name, parameter in inspect.signature(serve).parameters.items()}
+def _with_settings(command: Callable[..., None], **required: Any) -> Callable[..., None]:
+    own = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind) for name, kind in required.items()]
+    parameters = own + _parameters()
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
 
 app = typer.Typer(
     help="A serving cluster for language and vision models.",
@@ -104,8 +157,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, chat, status, batch, bench):
+for command in (_with_settings(serve), chat, status, batch, bench):
     app.command()(command)
+_with_settings(worker, roles=Annotated[str, typer.Option(help=_ROLES)])
+for command in (*map(_with_settings, (head, router, gateway)), worker):
+    app.command(rich_help_panel="On many hosts")(command)
 
 
 def main() -> None:

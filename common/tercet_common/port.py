@@ -45,7 +45,8 @@ def take_frames(buffer: bytearray) -> Iterator[tuple[int, bytes | None]]:
 
 
 class Port:
-    def __init__(self, card: Card, host: str, freeze_timeout: float) -> None:
+    def __init__(self, card: Card, host: str, freeze_timeout: float, ports: range = range(1)) -> None:
+        """It listens on the first free one of `ports`; 0 is any."""
         self._freeze_timeout = freeze_timeout
         self._buffer = bytearray()
         self._socket, theirs = socket.socketpair()
@@ -54,7 +55,8 @@ class Port:
             memory.truncate(16)
             self._words = shared_words(memory.fileno())
             fds = (theirs.fileno(), memory.fileno())
-            command = [sys.executable, "-P", "-m", "tercet_common.relay", host, str(freeze_timeout), *map(str, fds)]
+            arguments = (host, freeze_timeout, ports.start, ports.stop, *fds)
+            command = [sys.executable, "-P", "-m", "tercet_common.relay", *map(str, arguments)]
             self._relay = subprocess.Popen(command, pass_fds=fds, stdin=subprocess.DEVNULL)
         self._socket.settimeout(_START_SECONDS)
         self.send(0, Reports(card=card))
@@ -91,6 +93,9 @@ class Port:
     def beat(self) -> None:
         """Show progress. From the first beat on, a pause of `freeze_timeout` gets this process killed."""
         self._words[BEATS] += 1
+
+    def beats(self) -> int:
+        return self._words[BEATS]
 
     def close(self) -> None:
         """What has been sent still goes out."""

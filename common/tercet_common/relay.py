@@ -1,7 +1,10 @@
 """The child process behind a `Port`: it serves Worker.Attach, passes bytes on unparsed, and watches the worker."""
 
 import asyncio
+import contextlib
+import hmac
 import itertools
+import logging
 import os
 import signal
 import socket
@@ -13,7 +16,10 @@ from typing import Any
 import grpc
 import uvloop
 
+from tercet_common import logs, secret
 from tercet_common.port import BEATS, CLOSED, HEADER, RELAY_SEEN_MS, shared_words, take_frames
+
+log = logging.getLogger(__name__)
 
 
 class Relay(asyncio.Protocol):
@@ -51,6 +57,9 @@ class Relay(asyncio.Protocol):
                 outbox.put_nowait(b"")
 
     async def attach(self, orders: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
+        shown = str(dict(context.invocation_metadata() or ()).get("authorization"))
+        if not hmac.compare_digest(shown.encode(), f"Bearer {secret.token()}".encode()):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"This worker has another {secret.VARIABLE}.")
         router = next(self._numbers)
         outbox = self._outboxes[router] = asyncio.Queue()
         outbox.put_nowait(self.card.result())
@@ -83,14 +92,23 @@ async def _watch(relay: Relay, words: memoryview, freeze_timeout: float) -> None
         still = still + tick if 0 < words[BEATS] == beats else 0
         beats = words[BEATS]
         if still >= freeze_timeout:
-            print(f"worker process {worker} made no progress for {freeze_timeout:g} s: killing it", file=sys.stderr)
+            log.error("worker process %d made no progress for %g s: killing it", worker, freeze_timeout)
             os.kill(worker, signal.SIGKILL)
             break
         await asyncio.sleep(tick)
     relay.connection_lost(None)
 
 
-async def _serve(host: str, freeze_timeout: float, worker: socket.socket, words: memoryview) -> None:
+def _listen(server: grpc.aio.Server, host: str, ports: range) -> int:
+    for port in ports:
+        with contextlib.suppress(OSError, RuntimeError):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host.strip("[]"), port), family=family).close()  # gRPC would log each taken port
+            return server.add_insecure_port(f"{host}:{port}")
+    sys.exit(f"cannot listen on {host}, at any port from {ports[0]} to {ports[-1]}")
+
+
+async def _serve(host: str, ports: range, freeze_timeout: float, worker: socket.socket, words: memoryview) -> None:
     _, relay = await asyncio.get_running_loop().create_connection(Relay, sock=worker)
     await relay.card
     patience_ms = int(freeze_timeout * 1000)
@@ -106,7 +124,7 @@ async def _serve(host: str, freeze_timeout: float, worker: socket.socket, words:
     )
     methods: dict[str, Any] = {"Attach": grpc.stream_stream_rpc_method_handler(relay.attach)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("tercet.workers.v1.Worker", methods)])
-    port = server.add_insecure_port(f"{host}:0")
+    port = _listen(server, host, ports)
     await server.start()
     watching = asyncio.create_task(_watch(relay, words, freeze_timeout))
     await asyncio.sleep(0)
@@ -119,5 +137,9 @@ async def _serve(host: str, freeze_timeout: float, worker: socket.socket, words:
 if __name__ == "__main__":
     for ignored in (signal.SIGINT, signal.SIGTERM):  # a draining worker needs its relay to the end
         signal.signal(ignored, signal.SIG_IGN)
-    host, freeze_timeout, socket_fd, memory_fd = sys.argv[1:]
-    uvloop.run(_serve(host, float(freeze_timeout), socket.socket(fileno=int(socket_fd)), shared_words(int(memory_fd))))
+    logs.inherit("relay")
+    host, freeze_timeout = sys.argv[1], float(sys.argv[2])
+    first, end, socket_fd, memory_fd = map(int, sys.argv[3:])
+    uvloop.run(
+        _serve(host, range(first, end), freeze_timeout, socket.socket(fileno=socket_fd), shared_words(memory_fd))
+    )

@@ -1,5 +1,6 @@
 """The one typed model of a cluster's settings. Flags and YAML keys are its field names."""
 
+import ipaddress
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, field_validator
@@ -119,6 +120,13 @@ class Settings(BaseModel):
         if key is not None and not ((key := key.strip()) and key.isascii() and key.isprintable()):
             raise ValueError("it travels in a header, so it must be one line of ASCII characters")
         return key
+
+    @field_validator("node_address")
+    @classmethod
+    def _names_one_host(cls, address: str | None) -> str | None:
+        if address is not None and ipaddress.ip_address(address).is_unspecified:
+            raise ValueError(f"other hosts cannot reach this one at {address}")
+        return address and str(ipaddress.ip_address(address))
 
     @property
     def name(self) -> str:

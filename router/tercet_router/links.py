@@ -7,6 +7,7 @@ from typing import Protocol
 
 import grpc
 
+from tercet_common import secret
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 from tercet_proto.workers_pb2_grpc import WorkerStub
@@ -88,7 +89,7 @@ async def attach(address: str, listener: Listener, patience: float) -> None:
         raise TimeoutError(f"silent for {patience:g} s")
 
     async with grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS) as channel:
-        call = WorkerStub(channel).Attach()
+        call = WorkerStub(channel).Attach(metadata=secret.metadata())
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(watch())

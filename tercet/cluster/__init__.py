@@ -1,5 +1,6 @@
-"""Starting and stopping a cluster on this machine."""
+"""Starting and stopping a cluster, or one host's part of it."""
 
-from tercet.cluster.local import Cluster, serve
+from tercet.cluster.host import Host
+from tercet.cluster.whole import Cluster, serve
 
-__all__ = ["Cluster", "serve"]
+__all__ = ["Cluster", "Host", "serve"]

@@ -1,5 +1,5 @@
-"""The head process, as `Cluster` starts it."""
+"""A keeper, as a `Host` starts it."""
 
-from tercet.cluster.head import main
+from tercet.cluster.keeper import main
 
 main()

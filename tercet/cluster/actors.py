@@ -1,11 +1,12 @@
 """The Ray actors of a cluster. Each works on a thread of its own and leaves the main one to Ray and to signals.
 
-An actor whose work ends, drained or broken, exits its process, and Ray starts it again with the same arguments.
+An actor whose work ends, drained or broken, exits its process. Ray starts it again with the same arguments, and its
+watch tells it when to begin.
 """
 
 import asyncio
+import contextlib
 import gc
-import json
 import logging
 import os
 import secrets
@@ -13,75 +14,84 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import ray
 import uvloop
-from ray.experimental import internal_kv
 
-from tercet.cluster.addresses import bind, local_host
-from tercet.cluster.plan import Plan, Seat
+from tercet.cluster import memory, transports
+from tercet.cluster.addresses import Ports, bind, local_host
+from tercet.cluster.directory import Directory
+from tercet.cluster.download import fetch_model
+from tercet.cluster.plan import CPU_SHARE, GPU_SHARE, Plan, Seat
+from tercet_common import logs, secret
 from tercet_common.errors import StartError, TercetError
 
 log = logging.getLogger(__name__)
 
-WORKER_PREFIX = "worker:"
-_STEADY_SECONDS = 30
-_LONGEST_BACK_OFF = 16
+
+class Surroundings(NamedTuple):
+    """What an actor takes over from the command that started it."""
+
+    environment: dict[str, str | None]
+    log_pipe: Path | None
+    """None on another's node, where Ray forwards the log."""
+
+
+class Pulse(NamedTuple):
+    pid: int
+    begun: bool
+    address: str | None
+    """None while it starts; empty for one that nobody calls."""
+    progress: int | None
+    """It stands still when the work does. None if there is nothing to go by."""
+    error: TercetError | None
+    """Why it could not start."""
+    finished: bool
 
 
 class Service:
     """No method may be a coroutine: Ray would then run all of them off the main thread."""
 
-    def __init__(self, plan: Plan, name: str) -> None:
-        self._plan = plan
-        self._name = name
-        self._address: Future[str] = Future()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._pulsed = threading.Event()
+    def __init__(self, plan: Plan, surroundings: Surroundings, name: str) -> None:
+        self._plan, self._settings = plan, plan.settings
+        self._address: str | None = None
+        self._error: TercetError | None = None
+        self._progress: Callable[[], int | None] = lambda: None
         self._stop: Callable[[], object] = partial(os._exit, 0)
-        for variable, value in plan.environment.items():
+        self._retired = False
+        self._thread = threading.Thread(target=self._live, name=name, daemon=True)
+        for variable, value in surroundings.environment.items():
             os.environ.pop(variable, None)
             if value is not None:
                 os.environ[variable] = value
+        if surroundings.log_pipe:
+            with open(surroundings.log_pipe, "wb") as pipe:
+                for descriptor in (1, 2):
+                    os.dup2(pipe.fileno(), descriptor)
         sys.path.append(os.getcwd())  # where a logits processor's module may lie
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%X", force=True)
-        for package in ("tercet", "tercet_core", "tercet_router", "tercet_gateway"):
-            logging.getLogger(package).setLevel(logging.INFO)
+        logs.configure(plan.settings, name)
         signal.signal(signal.SIGTERM, lambda *_: self._drain())
-        self._restarted = self._retired = False
-        self._thread = threading.Thread(target=self._live, name=name, daemon=True)
-        self._thread.start()
 
-    def address(self) -> str | TercetError | None:
-        """None while it starts. The short wait lets a caller ask in a loop, and still lets signals in."""
-        try:
-            return self._address.result(0.5)
-        except TimeoutError:
-            return None
-        except TercetError as error:
-            return error
+    def begin(self) -> None:
+        if not self._thread.ident:
+            self._thread.start()
 
-    def pulse(self) -> tuple[int | None, bool]:
-        """The process, once it has started, and whether its event loop has run since the last pulse."""
-        running = self._loop is None or self._pulsed.is_set()
-        self._pulsed.clear()
-        if self._loop:
-            self._loop.call_soon_threadsafe(self._pulsed.set)
-        return os.getpid() if self._address.done() else None, running
+    def pulse(self) -> Pulse:
+        begun, finished = bool(self._thread.ident), not self._thread.is_alive()
+        return Pulse(os.getpid(), begun, self._address, self._progress(), self._error, finished)
 
-    def retire(self, seconds: float) -> None:
+    def retire(self) -> None:
         """Finish the accepted work and take no more. The process stays, so that Ray starts no other."""
         self._retired = True
         self._stop()
-        self._thread.join(seconds)
 
     def _drain(self) -> None:
         """Finish the accepted work, and exit."""
-        deadline = threading.Timer(self._plan.settings.drain_timeout + 1, os._exit, [0])
+        deadline = threading.Timer(self._settings.drain_timeout + 1, os._exit, [0])
         deadline.daemon = True
         deadline.start()
         self._stop()
@@ -90,79 +100,96 @@ class Service:
         raise NotImplementedError
 
     def _live(self) -> None:
+        name = self._thread.name
         try:
-            self._back_off()
             self._serve()
         except BaseException as error:
             if not isinstance(error, TercetError):
-                log.exception("%s failed", self._name)
-                error = StartError(f"{self._name} failed to start: {type(error).__name__}: {error}")
-            elif self._restarted:
-                log.error("%s failed: %s", self._name, error)
-            if not self._restarted and not self._address.done():
-                self._address.set_exception(error)  # the cluster's start fails with it
+                log.exception("%s failed", name)
+                error = StartError(f"{name} failed to start: {type(error).__name__}: {error}")
+            elif self._address is not None:
+                log.error("%s failed: %s", name, error)
+            if self._address is None:
+                self._error = error
                 return
         if not self._retired:
             sys.stderr.flush()
             os._exit(1)
 
-    def _back_off(self) -> None:
-        """Wait longer after each short life in a row. Ray's key-value store remembers the last one."""
-        key = f"tercet/lives/{self._name}"
-        born, short_lives = json.loads(internal_kv._internal_kv_get(key) or "[0, 0]")
-        self._restarted = bool(born)
-        short_lives = short_lives + 1 if time.time() - born < _STEADY_SECONDS else 0
-        delay = min(0.25 * 2**short_lives, _LONGEST_BACK_OFF) if short_lives else 0
-        internal_kv._internal_kv_put(key, json.dumps([time.time() + delay, min(short_lives, 8)]))
-        if self._restarted:
-            log.warning("restarting %s%s", self._name, f" in {delay:g} s" if delay else "")
-        time.sleep(delay)
+    def _on_loop(self) -> asyncio.Event:
+        """Take the running event loop for the work. Return the event that asks it to stop."""
+        stop, loop, turns = asyncio.Event(), asyncio.get_running_loop(), 0
 
-    def _stop_event(self) -> asyncio.Event:
-        stop, self._loop = asyncio.Event(), asyncio.get_running_loop()
-        self._stop = partial(self._loop.call_soon_threadsafe, stop.set)
+        def turn() -> None:
+            nonlocal turns
+            turns += 1
+
+        def soon(action: Callable[[], None]) -> int:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(action)
+            return turns
+
+        self._stop, self._progress = partial(soon, stop.set), partial(soon, turn)
         return stop
+
+    def _directory(self) -> Directory:
+        return Directory(self._settings, self._settings.ray_address or ray.get_runtime_context().gcs_address)
 
 
 class Worker(Service):
-    def __init__(self, plan: Plan, seat: Seat) -> None:
+    """One rank of a worker. Only the first has an address."""
+
+    def __init__(self, plan: Plan, surroundings: Surroundings, seat: Seat) -> None:
+        super().__init__(plan, surroundings, seat.name)
         self._seat = seat
-        super().__init__(plan, seat.name)
+        self._host = ray.util.get_node_ip_address()
+        self._given_gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
 
     def _serve(self) -> None:
-        if (
-            self._seat.gpu is None and len(self._plan.seats) > 1
-        ):  # or an idle worker's threads would spin on shared cores
+        settings, seat, ports = self._settings, self._seat, Ports.of(self._settings)
+        secret.require(self._host)
+        folder, gpu, memory_bytes = self._place()
+        for variable, value in transports.environment(self._host, ports.nixl).items():
+            os.environ.setdefault(variable, value)
+        if gpu is None and len(self._plan.seats) > 1:  # or an idle worker's threads would spin on shared cores
             os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         gc.disable()  # importing torch and transformers would set off hundreds of collections that free nothing
-        from tercet.compose import build_worker
+        from tercet import compose
         from tercet_common.port import Port
 
         gc.freeze()
         gc.enable()
-        settings, seat = self._plan.settings, self._seat
+        if seat.rank.number:
+            follower = compose.build_follower(settings, folder, gpu, memory_bytes, seat.rank)
+            gc.freeze()
+            self._stop, self._address = follower.drain, ""
+            follower.run()
+            return
         worker_id = f"{seat.name}-{secrets.token_hex(3)}"
-        worker = build_worker(settings, self._plan.folder, worker_id, seat.roles, seat.gpu, seat.memory_bytes)
+        worker = compose.build_worker(settings, folder, worker_id, seat.roles, gpu, memory_bytes, seat.rank)
         gc.freeze()  # a full collection over the model's and tokenizer's objects would stall a step
-        port = Port(worker.card, "127.0.0.1", settings.freeze_timeout)
-        self._stop = worker.drain
-        self._address.set_result(port.address)
+        port = Port(worker.card, local_host(self._host), settings.freeze_timeout, ports.workers)
+        self._stop, self._progress, self._address = worker.drain, port.beats, port.address
         try:
             worker.run(port)
         finally:
             port.close()
 
+    def _place(self) -> tuple[Path, int | None, int]:
+        """The model's folder, the GPU and the memory. On a node that Ray chose, they are found out here."""
+        plan, seat = self._plan, self._seat
+        if plan.folder and seat.memory_bytes is not None:
+            return plan.folder, seat.gpu, seat.memory_bytes
+        folder = fetch_model(self._settings, log.info)
+        if not self._given_gpus:
+            return folder, None, int(memory.free_on_host() * CPU_SHARE / len(plan.seats))
+        (given,), visible = self._given_gpus, os.environ.get("CUDA_VISIBLE_DEVICES")
+        if not (free := memory.free_on_gpus(given)):
+            raise StartError(f"Ray gave {seat.name} GPU {given} of {self._host}, which CUDA does not find.")
+        return folder, visible.split(",").index(given) if visible else int(given), int(free[0] * GPU_SHARE)
+
 
 class Router(Service):
-    def workers(self) -> list[tuple[str, str]]:
-        """The id and state of each worker that the router is linked to."""
-
-        async def look() -> list[tuple[str, str]]:
-            return [(worker.id, worker.state) for worker in self._dispatcher.cluster().workers]
-
-        assert self._loop
-        return asyncio.run_coroutine_threadsafe(look(), self._loop).result()
-
     def _serve(self) -> None:
         # Only the tokenizer is wanted of transformers, which would import torch if it found it: 600 MB, and seconds.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -170,16 +197,27 @@ class Router(Service):
         from tercet_router.dispatch import Dispatcher
         from tercet_router.server import serve
 
-        settings = self._plan.settings
+        settings, node = self._settings, ray.util.get_node_ip_address()
+        if not self._plan.gateway and settings.host in secret.LOOPBACK and node not in secret.LOOPBACK:
+            # Gateways must reach it, and nobody has asked for it to be public.
+            settings = settings.model_copy(update={"host": node, "api_key": settings.api_key or secret.token()})
+        host = local_host(node if settings.host in ("0.0.0.0", "::") else settings.host)
+        workers: list[str] = []
+
+        async def members() -> list[str]:
+            return workers
 
         def started(port: int) -> None:
             gc.freeze()
-            self._address.set_result(f"{local_host(settings.host)}:{port}")
+            self._address = f"{host}:{port}"
 
         async def route() -> None:
-            self._dispatcher = Dispatcher(settings, _Directory().addresses)
-            linking = asyncio.create_task(self._dispatcher.run())
-            await serve(settings, self._plan.folder, self._dispatcher, started, self._stop_event())
+            assert self._plan.folder
+            dispatcher = Dispatcher(settings, members)
+            following = asyncio.create_task(self._directory().follow("worker", workers))
+            linking = asyncio.create_task(dispatcher.run())
+            await serve(settings, self._plan.folder, dispatcher, started, self._on_loop())
+            following.cancel()
             linking.cancel()
 
         uvloop.run(route())
@@ -189,55 +227,18 @@ class Gateway(Service):
     def _serve(self) -> None:
         from tercet_gateway.server import serve
 
-        settings = self._plan.settings
+        settings, own_router = self._settings, self._plan.router
         host = local_host(settings.host)
+        routers = [f"{host}:{settings.grpc_port}"] if own_router else []
 
         async def listen() -> None:
+            following = None if own_router else asyncio.create_task(self._directory().follow("router", routers))
             with bind(settings.host, settings.port) as listener:
                 listener.listen(socket.SOMAXCONN)
                 gc.freeze()
-                self._address.set_result(f"{host}:{settings.port}")
-                await serve(settings, listener, [f"{host}:{settings.grpc_port}"], self._stop_event())
+                stop, self._address = self._on_loop(), f"{host}:{settings.port}"
+                await serve(settings, listener, routers, stop, own_router)
+            if following:
+                following.cancel()
 
         uvloop.run(listen())
-
-
-class _Directory:
-    """The addresses of Ray's named workers. A thread keeps them current, so that a slow Ray holds nobody up."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, str] = {}
-        threading.Thread(target=self._follow, name="directory", daemon=True).start()
-
-    async def addresses(self) -> list[str]:
-        return list(self._known.values())
-
-    def _follow(self) -> None:
-        questions: dict[ray.ObjectRef, str] = {}
-        while True:
-            try:
-                self._ask_for_a_second(questions)
-            except Exception as error:
-                log.warning("cannot ask Ray for the workers: %s", error)
-                time.sleep(1)
-
-    def _ask_for_a_second(self, questions: "dict[ray.ObjectRef, str]") -> None:
-        end = time.monotonic() + 1
-        names = {name for name in ray.util.list_named_actors() if name.startswith(WORKER_PREFIX)}
-        self._known = {name: address for name, address in self._known.items() if name in names}
-        for name in names - set(questions.values()):
-            questions[ray.get_actor(name).address.remote()] = name
-        while questions and (left := end - time.monotonic()) > 0:
-            for answer in ray.wait(list(questions), timeout=left)[0]:
-                name = questions.pop(answer)
-                try:
-                    address = ray.get(answer)
-                except ray.exceptions.RayActorError:
-                    address = ""  # it is being restarted
-                if address and isinstance(address, str):
-                    self._known = {**self._known, name: address}
-                else:
-                    self._known = {other: known for other, known in self._known.items() if other != name}
-                    if address is None:
-                        questions[ray.get_actor(name).address.remote()] = name
-        time.sleep(max(end - time.monotonic(), 0))

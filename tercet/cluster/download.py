@@ -1,7 +1,7 @@
 """From MODEL to a local folder, fetching only the files that serving reads."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,10 @@ _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def fetch_model(settings: Settings, progress: Callable[[str], None]) -> Path:
+def fetch_model(
+    settings: Settings, progress: Callable[[str], None], weights: bool = True, sizes: Collection[int] = ()
+) -> Path:
+    """`sizes` are the numbers of ranks that the model is to be split into."""
     name = settings.model
     if (folder := Path(name).expanduser()).is_dir():
         return folder.resolve()
@@ -24,6 +27,8 @@ def fetch_model(settings: Settings, progress: Callable[[str], None]) -> Path:
     folder = _snapshot(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
     if settings.load_format == "dummy":
         return folder
+    if not weights:
+        return _snapshot(name, allow_patterns=[_NAMED_TEMPLATES], revision=folder.name)
     if _read(folder / "config.json").get("model_type") == "phi4_multimodal":  # without it, images would be misread
         _snapshot(name, allow_patterns=["vision-lora/adapter_*"], revision=folder.name)
     files = set(_read(folder / _INDEX)["weight_map"].values()) if (folder / _INDEX).exists() else {_WEIGHTS}
@@ -32,7 +37,7 @@ def fetch_model(settings: Settings, progress: Callable[[str], None]) -> Path:
 
     from tercet.compose import check_model  # slow to import, but far quicker than a download in vain
 
-    check_model(settings, folder)
+    check_model(settings, folder, sizes)
     progress(f"Downloading the weights of {name}")
     return _snapshot(name, allow_patterns=[*sorted(files | {_WEIGHTS}), _NAMED_TEMPLATES], revision=folder.name)
 

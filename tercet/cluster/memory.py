@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,11 @@ _CGROUP_FILES = [
 ]
 
 
-def free_on_host(available: int, cgroups: Path = _CGROUPS) -> int:
+def free_on_host(available: int | None = None, cgroups: Path = _CGROUPS) -> int:
     """The machine's `available` bytes, or fewer under a container's limit. Cached files count as free."""
+    import psutil  # the child process below has no site packages
+
+    available = psutil.virtual_memory().available if available is None else available
     for files in _CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
             limit, used, details = ((cgroups / name).read_text() for name in files)
@@ -25,9 +29,10 @@ def free_on_host(available: int, cgroups: Path = _CGROUPS) -> int:
     return available
 
 
-def free_on_gpus() -> list[int]:
+def free_on_gpus(visible: str | None = None) -> list[int]:
     """By CUDA's numbering. A child process asks, because asking takes a context on each GPU."""
-    probe = subprocess.run([sys.executable, "-I", "-S", __file__], stdout=subprocess.PIPE, check=True)
+    environment = None if visible is None else os.environ | {"CUDA_VISIBLE_DEVICES": visible}
+    probe = subprocess.run([sys.executable, "-I", "-S", __file__], stdout=subprocess.PIPE, check=True, env=environment)
     return [int(line) for line in probe.stdout.split()]
 
 

@@ -1,6 +1,7 @@
 """SPEC, config files, seats and refusals: all that is decided before a worker loads."""
 
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from tercet.cluster.plan import default_workers, seat_workers, without_encoders
 from tercet.config import make_settings, read_config
 from tercet_common.errors import StartError
 from tercet_common.settings import Settings
-from tercet_common.spec import parse_spec
+from tercet_common.spec import Shape, parse_spec, parse_workers
 
 GIB = 1 << 30
 
@@ -23,10 +24,16 @@ def tercet(*arguments):
 
 
 def test_a_spec_counts_workers_and_orders_their_roles():
-    assert parse_spec("e, 2P,dp") == ["e", "p", "p", "pd"]
+    assert parse_spec("e, 2P,dp") == [Shape("e"), Shape("p"), Shape("p"), Shape("pd")]
 
 
-@pytest.mark.parametrize("spec", ["", "e,,pd", "0pd", "ppd", "x", "e,p", "d", "p2,d", "99999999pd"])
+def test_tensor_parallelism_spares_encoders_and_an_entry_may_override_it():
+    assert parse_spec("e,ep,2d:4,p:1", 2) == [("e", 1), ("ep", 2), ("d", 4), ("d", 4), ("p", 1)]
+
+
+@pytest.mark.parametrize(
+    "spec", ["", "e,,pd", "0pd", "ppd", "x", "e,p", "d", "p2,d", "99999999pd", "e:2,pd", "pd:0", "pd:17"]
+)
 def test_a_bad_spec_is_refused_with_examples(spec):
     with pytest.raises(StartError, match="such as epd"):
         parse_spec(spec)
@@ -39,18 +46,42 @@ def test_by_default_each_gpu_gets_one_worker_and_every_role_is_there(gpus, encod
     workers = workers if encodes else without_encoders(workers)
     seats = seat_workers(workers, [80 * GIB] * gpus, 16 * GIB)
     assert sorted(seat.gpu for seat in seats) == (list(range(gpus)) or [None])
-    assert set("".join(workers)) == set("epd" if encodes else "pd")
+    assert set("".join(worker.roles for worker in workers)) == set("epd" if encodes else "pd")
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("gpus", range(4, 10))
+def test_by_default_split_workers_share_no_gpu(gpus, ranks):
+    seats = seat_workers(default_workers(gpus, True, ranks), [80 * GIB] * gpus, 0)
+    assert len({seat.gpu for seat in seats}) == len(seats) > gpus - ranks
+    assert set("".join(seat.roles for seat in seats)) == set("epd")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_workers_ranks_take_different_gpus_and_no_gpu_is_overbooked(seed):
+    chance = random.Random(seed)
+    free = [chance.randint(1, 80) * GIB for _ in range(chance.randint(1, 8))]
+    spec = ",".join(chance.choice(["e", f"p:{chance.randint(1, len(free))}", "d"]) for _ in range(chance.randint(1, 6)))
+    seats = seat_workers(parse_workers(spec), free, 0)
+    assert len({(seat.rank.meeting, seat.gpu) for seat in seats}) == len({seat.name for seat in seats}) == len(seats)
+    for gpu, room in enumerate(free):
+        assert sum(seat.memory_bytes for seat in seats if seat.gpu == gpu) <= 0.92 * room
+
+
+def test_more_ranks_than_gpus_are_refused():
+    with pytest.raises(StartError, match="needs 4 GPUs, and this host shows 2"):
+        seat_workers(parse_spec("p:4,d"), [GIB, GIB], 0)
 
 
 def test_workers_on_one_device_divide_its_memory():
-    encoder, prefill, decode = seat_workers(["e", "p", "d"], [100 * GIB], 0)
+    encoder, prefill, decode = seat_workers(parse_spec("e,p,d"), [100 * GIB], 0)
     assert encoder.memory_bytes < prefill.memory_bytes == decode.memory_bytes
     assert encoder.memory_bytes + 2 * decode.memory_bytes == pytest.approx(92 * GIB)
-    assert [seat.memory_bytes for seat in seat_workers(["pd", "pd"], [], 16 * GIB)] == [4 * GIB] * 2
+    assert [seat.memory_bytes for seat in seat_workers(parse_spec("2pd"), [], 16 * GIB)] == [4 * GIB] * 2
 
 
 def test_large_workers_get_gpus_of_their_own_and_a_full_gpu_gets_none():
-    _, prefill, decode = seats = seat_workers(["e", "p", "d"], [80 * GIB, GIB, 80 * GIB], 0)
+    _, prefill, decode = seats = seat_workers(parse_spec("e,p,d"), [80 * GIB, GIB, 80 * GIB], 0)
     assert {prefill.gpu, decode.gpu} == {seat.gpu for seat in seats} == {0, 2}
 
 
