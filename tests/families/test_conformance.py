@@ -49,6 +49,10 @@ SETUPS = [
     split("mistral3_published"),
     split("phi4_multimodal_published", chunk=101),
     split("hyperclovax_vision_published", "epd"),
+    split("qwen3_moe_published", "p,d", cuda_graphs=True),
+    split("qwen3_vl_moe_published", "e,pd"),
+    split("nvila", chunk=23),
+    split("hyperclovax_seed", "ep,d"),
     split("bart"),
     split("mbart", "epd"),
     split("t5"),
@@ -120,6 +124,14 @@ def test_json_is_valid_though_the_logits_are_wider_than_the_tokenizer(engine):
 @on_engine(Setup("ministral", workers="pd"))
 def test_mistral_layers_with_and_without_a_window_equal_transformers(engine):
     engine.assert_equals_transformers(requests_for(engine.model))
+
+
+@on_engine(Setup("nvila_lite", workers="epd"))
+def test_vila_needs_no_row_for_its_marker_and_keeps_the_newlines_between_tiles_apart(engine):
+    asked = request("Before\n", TALL, "\nbetween", WIDE, width=2, max_tokens=6)
+    reference(engine.model).check(asked, engine.generate(asked).choices)
+    typed = engine.generate(request("<image>", max_tokens=1)).usage.prompt_tokens
+    assert typed > engine.generate(request("x", max_tokens=1)).usage.prompt_tokens
 
 
 @on_engine(split("gemma3_published", cuda_graphs=True))

@@ -14,13 +14,16 @@ from tercet.cluster.download import has_encoder
 from tercet_common.errors import InvalidRequestError, StartError
 from tercet_core.models.family import family_of
 from tercet_core.models.weights import Weights
+from tests.support.assembled_models import Assembled
 from tests.support.family_models import reference
 from tests.support.models import model_folder
 from tests.support.pictures import picture
 from tests.support.requests import request
 
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "llava_next", "gemma3", "mistral3", "phi4_multimodal", "hyperclovax_vision"]
-PUBLISHED = [f"{name}_published" for name in FAMILIES]
+PUBLISHED = [*(f"{name}_published" for name in FAMILIES), "hyperclovax_seed"]
+VARIANTS = ["mistral3_gelu", "phi4_multimodal_adapter", "vila", "nvila_coarse", "nvila_lite", "hyperclovax_seed_first"]
+FAMILIES += ["nvila", "hyperclovax_seed"]
 SHAPES = [(64, 64), (26, 28), (150, 37), (33, 100), (1, 1), (301, 203)]
 
 
@@ -57,6 +60,10 @@ def embed(name, files, low_detail=False, options=None, dtype=torch.float32):
 def expected(name, files, options=None):
     """What transformers' first layer is given for the images' tokens."""
     oracle, seen = reference(name), []
+    if isinstance(oracle, Assembled):
+        return torch.cat(
+            [part for file in files for part in oracle.parts(file, options or {}) if torch.is_tensor(part)]
+        )
     inputs = oracle.inputs(request(*files, image_options=options))
     layer = oracle.model.get_decoder().layers[0]
     with torch.no_grad(), layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0][0])):
@@ -64,7 +71,7 @@ def expected(name, files, options=None):
     return seen[0][inputs["input_ids"][0] == loaded(name)[0].placeholder]
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *PUBLISHED, "mistral3_gelu", "phi4_multimodal_adapter"])
+@pytest.mark.parametrize("name", dict.fromkeys([*FAMILIES, *PUBLISHED, *VARIANTS]))
 def test_images_of_many_shapes_in_one_run_equal_transformers(name):
     files = [picture(seed, *shape) for seed, shape in enumerate(SHAPES)]
     torch.testing.assert_close(embed(name, files), expected(name, files), atol=3e-4, rtol=1e-3)
@@ -94,6 +101,8 @@ def test_a_sliver_is_encoded_or_refused_with_its_cause(name, shape):
         ("qwen2_vl", {"size": {"shortest_edge": 256, "longest_edge": 2048}}),
         ("mistral3", {"size": {"longest_edge": 40}}),
         ("phi4_multimodal", {"dynamic_hd": 1}),
+        ("nvila", {"max_tiles": 9}),
+        ("nvila_lite", {"max_tiles": 1}),
     ],
 )
 def test_image_options_do_what_they_do_in_transformers(name, options):
@@ -109,7 +118,7 @@ def test_an_unknown_image_option_is_refused_by_name(name):
         embed(name, [picture(1)], options={"do_pan_and_scan": True})
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "llava_next", "phi4_multimodal"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "llava_next", "phi4_multimodal", "hyperclovax_seed"])
 def test_low_detail_takes_fewer_tokens(name):
     files = [picture(1, 128, 64)]
     assert len(embed(name, files, low_detail=True)) < len(embed(name, files))
@@ -120,23 +129,32 @@ def test_low_detail_in_llava_next_is_the_overview():
     torch.testing.assert_close(embed("llava_next", files, low_detail=True)[:16], embed("llava_next", files)[:16])
 
 
+@pytest.mark.parametrize("name", ["nvila", "nvila_lite"])
+def test_low_detail_in_vila_is_how_its_own_code_takes_one_of_several_images(name):
+    files = [picture(1, 128, 64)]
+    wanted = expected(name, files, {"tiled": False})
+    torch.testing.assert_close(embed(name, files, low_detail=True), wanted, atol=3e-4, rtol=1e-3)
+
+
 def test_an_adapter_in_a_folder_of_its_own_is_merged():
     """The conformance test has the published layout's."""
     x = torch.randn(3, 96, generator=torch.Generator().manual_seed(0))
-    merged, adapted = (loaded(name)[3]._layers[1] for name in ("phi4_multimodal", "phi4_multimodal_adapter"))
-    torch.testing.assert_close(adapted.finish(x.clone(), x), merged.finish(x.clone(), x), atol=1e-4, rtol=1e-4)
+    layers = (loaded(name)[3]._layers[1] for name in ("phi4_multimodal", "phi4_multimodal_adapter"))
+    merged, adapted = (mlp.add_to(mixer.add_to(x.clone(), x)) for mixer, mlp in layers)
+    torch.testing.assert_close(adapted, merged, atol=1e-4, rtol=1e-4)
 
 
 def changed(name, tmp_path, config=None, weights=None):
     folder = shutil.copytree(model_folder(name), tmp_path / "model")
-    stated, stored = json.loads((folder / "config.json").read_bytes()), load_file(folder / "model.safetensors")
     if config:
+        stated = json.loads((folder / "config.json").read_bytes())
         config(stated)
+        (folder / "config.json").write_text(json.dumps(stated))
     if weights:
+        stored = load_file(folder / "model.safetensors")
         weights(stored)
-    (folder / "config.json").write_text(json.dumps(stated))
-    (folder / "model.safetensors").unlink()  # it is mapped, so it must not be written over
-    save_file(stored, folder / "model.safetensors")
+        (folder / "model.safetensors").unlink()  # it is mapped, so it must not be written over
+        save_file(stored, folder / "model.safetensors")
     return folder
 
 
@@ -182,6 +200,10 @@ REFUSED = {
     "vision_feature_select_strategy": ("llava_next", lambda c: c.update(vision_feature_select_strategy="full")),
     "final_logit_softcapping": ("gemma3", lambda c: c["text_config"].update(final_logit_softcapping=30.0)),
     "image token 704": ("gemma3", lambda c: c.update(image_token_index=704)),
+    "image_aspect_ratio is 'pad'": ("vila", lambda c: c.update(image_aspect_ratio="pad")),
+    "s2 is True": ("vila", lambda c: c.update(s2=True)),
+    "proj_prenorm": ("hyperclovax_seed", lambda c: c.update(proj_prenorm=True)),
+    "num_experts_per_tok": ("qwen3_vl_moe", lambda c: c["text_config"].update(num_experts_per_tok=13)),
     "lora_A": ("phi4_multimodal_published", lambda c: c.pop("vision_lora")),
 }
 

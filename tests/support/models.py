@@ -24,6 +24,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CONTEXT = 2048
 LOGITS_WIDTH = 704
 
+_BUILDERS = sorted(Path(__file__).parent.glob("*models.py"))
 _WORDS = [
     *(first + second for first, second in itertools.product("etaoinshrdlucmfw", repeat=2)),
     *(" " + letter for letter in "abcdefghijklmnopqrstuvwxyz"),
@@ -51,8 +52,8 @@ def model_folder(name):
 @functools.cache
 def random_models():
     """Builders by name: the RANDOM_MODELS of this file and of each *_models.py beside it."""
-    modules = [import_module(f"tests.support.{path.stem}") for path in sorted(Path(__file__).parent.glob("*models.py"))]
-    return {name: (build, module) for module in modules for name, build in module.RANDOM_MODELS.items()}
+    modules = [import_module(f"tests.support.{path.stem}") for path in _BUILDERS]
+    return {name: build for module in modules for name, build in module.RANDOM_MODELS.items()}
 
 
 @functools.cache
@@ -62,15 +63,14 @@ def _downloaded(name):
 
 @functools.cache
 def _built(name):
-    build, module = random_models()[name]
-    sources = Path(__file__).read_text() + Path(module.__file__).read_text()
+    sources = "".join(path.read_text() for path in _BUILDERS)
     key = hashlib.sha256((sources + hf.__version__).encode()).hexdigest()[:12]
     root = Path(tempfile.gettempdir(), f"tercet-test-models-{os.getuid()}", key)
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / f"{name}.lock"):
         if not (root / name).exists():
             draft = Path(tempfile.mkdtemp(dir=root))
-            build(draft)
+            random_models()[name](draft)
             draft.rename(root / name)
     return root / name
 
@@ -114,7 +114,7 @@ def _text(tokenizer, **changes):
 
 
 @torch.no_grad()
-def _save(model, tokenizer, folder, **options):
+def _randomise(model):
     random = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         weight.normal_(generator=random)
@@ -122,8 +122,16 @@ def _save(model, tokenizer, folder, **options):
             weight.mul_(0.2).add_(name.endswith("weight"))  # a norm's scale, or a bias
         elif any(table in name for table in ("embed_tokens", "lm_head", "position_embedding", "pos_embed")):
             weight.mul_(0.25)
+        elif ".experts." in name:
+            weight.mul_(2 / weight.shape[-1] ** 0.5)
         else:
             weight.mul_((1.4 if "q_proj" in name or "k_proj" in name else 1) / weight[0].numel() ** 0.5)
+    return model
+
+
+@torch.no_grad()
+def _save(model, tokenizer, folder, **options):
+    _randomise(model)
     model.get_decoder().norm.weight[::2] *= -1  # or a tied head would repeat its input for ever
     model.get_output_embeddings().weight[tokenizer.eos_token_id] *= 2.2
     model.generation_config = hf.GenerationConfig(
@@ -171,14 +179,15 @@ def _idefics3(folder):
     processor.save_pretrained(folder)
 
 
-def _qwen3_vl(folder):
+def _qwen3_vl(folder, prefix="Qwen3VL", **changes):
     """An image is an embedding for each 16 x 16 pixels, 4 to 64 in all, in three planes."""
     names = {"vision_start": "vision_start", "vision_end": "vision_end", "image": "image_pad", "video": "video_pad"}
     special = {f"{role}_token_id": f"<|{name}|>" for role, name in names.items()}
     tokenizer = _tokenizer(*special.values(), image="<|vision_start|><|image_pad|><|vision_end|>")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
-    config = hf.Qwen3VLConfig(
-        text_config=_text(tokenizer, num_hidden_layers=3, num_attention_heads=4, head_dim=32, rope_parameters=rope),
+    changes |= {"num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 32, "rope_parameters": rope}
+    config = getattr(hf, f"{prefix}Config")(
+        text_config=_text(tokenizer, **changes),
         vision_config={
             "depth": 3,
             "hidden_size": 32,
@@ -192,7 +201,7 @@ def _qwen3_vl(folder):
         tie_word_embeddings=False,
         **{key: tokenizer.convert_tokens_to_ids(token) for key, token in special.items()},
     )
-    _save(hf.Qwen3VLForConditionalGeneration(config), tokenizer, folder)
+    _save(getattr(hf, f"{prefix}ForConditionalGeneration")(config), tokenizer, folder)
     images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 32**2, "longest_edge": 128**2}, patch_size=8, **_PIXELS)
     videos = hf.Qwen3VLVideoProcessor(patch_size=8, **_PIXELS)
     hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template).save_pretrained(folder)

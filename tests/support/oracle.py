@@ -42,14 +42,16 @@ def oracle(name):
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
-        self.tokenizer = hf.AutoTokenizer.from_pretrained(folder)
         config = hf.AutoConfig.from_pretrained(folder)
         sees, self.encodes_text = hasattr(config, "vision_config"), config.is_encoder_decoder
         self.processor = hf.AutoProcessor.from_pretrained(folder) if sees else None
         kind = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM
         if self.encodes_text:
             kind = hf.AutoModelForSeq2SeqLM
-        self.model = kind.from_pretrained(folder, dtype=dtype).eval()
+        self._use(hf.AutoTokenizer.from_pretrained(folder), kind.from_pretrained(folder, dtype=dtype))
+
+    def _use(self, tokenizer, model):
+        self.tokenizer, self.model = tokenizer, model.eval()
         ends = self.model.generation_config.eos_token_id
         self.eos = sorted({*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None})
         self.model.generation_config.eos_token_id = None  # each call names its own

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL.Image import Image
-from transformers import AutoConfig, AutoProcessor
+from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 
 from tercet_common.errors import InvalidRequestError, StartError
 from tercet_common.vocabulary import load_tokenizer
@@ -124,6 +124,21 @@ class Processor(NamedTuple):
     def load(folder: Path, images: Any) -> "Processor":
         """`images` is transformers' class for the image processor."""
         return Processor(load_tokenizer(folder), images.from_pretrained(folder))
+
+
+def check_config(config: Any, part: str, **supported: Sequence[Any]) -> None:
+    """Refuse a variant that would be answered wrongly. A field that is left out counts as None."""
+    for name, values in supported.items():
+        if (value := getattr(config, name, None)) not in values:
+            known = ", ".join(repr(each) for each in values)
+            raise StartError(f"A {part} whose {name} is {value!r} is not supported. Use a model with one of: {known}.")
+
+
+def assembled_config(stated: dict[str, Any], text: Any, **more: Any) -> Any:
+    """For a model that transformers has no class for: config.json's fields, around its language model's config."""
+    config = PreTrainedConfig()
+    vars(config).update(stated | more, text_config=text, tie_word_embeddings=text.tie_word_embeddings)
+    return config
 
 
 def check_options(options: Mapping[str, Any], allowed: Mapping[str, range | type[bool]]) -> dict[str, Any]:

@@ -43,6 +43,13 @@ def patches(tiles: Tensor, side: int) -> Tensor:
     return tiles.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).reshape(-1, 3, side * side)
 
 
+def fold(tiles: Tensor, square: int) -> Tensor:
+    """Joins each square of neighbours in [tiles, side, side, hidden] into one token. Zeros fill the last squares."""
+    if spare := -tiles.shape[1] % square:
+        tiles = F.pad(tiles, (0, 0, 0, spare, 0, spare))
+    return tiles.unflatten(2, (-1, square)).unflatten(1, (-1, square)).transpose(2, 3).flatten(3)
+
+
 def end_rows(grid: Tensor, end: Tensor) -> Tensor:
     """[rows, columns, hidden] to [tokens, hidden], with `end` after each row."""
     return torch.cat([grid, end.expand(len(grid), 1, -1)], dim=1).flatten(0, 1)
@@ -165,21 +172,34 @@ class TileEncoder:
         kernel = own.take("patch_embedding.weight", hidden, 3, patch, patch)
         self.embed = Linear(kernel.flatten(1), None if class_token else own.take("patch_embedding.bias", hidden))
         own.skip("position_ids")
-        self._blocks = [_tile_block(config, weights.under(f"encoder.layers.{i}")) for i in range(depth)]
-        for unused in range(depth, config.num_hidden_layers):
-            weights.skip_all(rf"encoder\.layers\.{unused}\.")
+        self._blocks = first_blocks(config, weights.under("encoder.layers"), depth, _tile_block)
 
     def __call__(self, tiles: Tensor, visible: Tensor | None = None) -> Generator[float, None, Tensor]:
-        """`tiles` is [tiles, patches, hidden], as is the result. `visible` is [tiles, patches]."""
-        length, results = tiles.shape[1], []
-        count = max(_PATCHES_AT_ONCE // length, 1) if tiles.is_cuda else 1  # a CPU is fastest on what fits its cache
-        for start in range(0, len(tiles), count):
-            x = tiles[start : start + count].flatten(0, 1)
-            seen = None if visible is None else visible[start : start + count].flatten()
-            for block in self._blocks:
-                x = yield from block(x, [length] * (len(x) // length), visible=seen)
-            results.append(x)
-        return (results[0] if len(results) == 1 else torch.cat(results)).view_as(tiles)
+        return run_tiles(self._blocks, tiles, visible)
+
+
+def run_tiles(
+    blocks: Sequence[VisionBlock], tiles: Tensor, visible: Tensor | None = None
+) -> Generator[float, None, Tensor]:
+    """`tiles` is [tiles, patches, hidden], as is the result. `visible` is [tiles, patches]."""
+    length, results = tiles.shape[1], []
+    count = max(_PATCHES_AT_ONCE // length, 1) if tiles.is_cuda else 1  # a CPU is fastest on what fits its cache
+    for start in range(0, len(tiles), count):
+        x = tiles[start : start + count].flatten(0, 1)
+        seen = None if visible is None else visible[start : start + count].flatten()
+        for block in blocks:
+            x = yield from block(x, [length] * (len(x) // length), visible=seen)
+        results.append(x)
+    return (results[0] if len(results) == 1 else torch.cat(results)).view_as(tiles)
+
+
+def first_blocks(
+    config: Any, weights: Weights, depth: int, load: Callable[[Any, Weights], VisionBlock]
+) -> list[VisionBlock]:
+    """The later ones' weights go unread."""
+    for unused in range(depth, config.num_hidden_layers):
+        weights.skip_all(rf"{unused}\.")
+    return [load(config, weights.under(str(i))) for i in range(depth)]
 
 
 def _tile_block(config: Any, weights: Weights) -> VisionBlock:

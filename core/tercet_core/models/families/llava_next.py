@@ -7,48 +7,40 @@ import torch
 from PIL.Image import Image
 from transformers.image_processing_utils import select_best_resolution
 
-from tercet_common.errors import StartError
-from tercet_core.models import llava, vision
+from tercet_core.models import tiling, vision
 from tercet_core.models.blocks import LayerNorm
-from tercet_core.models.family import VisionFamily, check_options
+from tercet_core.models.family import check_config, check_options
+from tercet_core.models.llava import Llava
 from tercet_core.models.vision import Encoding, Normaliser, Picture, Projector, TileEncoder, Tower
 from tercet_core.models.weights import Weights
 
 
-class LlavaNext(VisionFamily):
+class LlavaNext(Llava):
     architectures = ("LlavaNextForConditionalGeneration",)
-    renames = llava.RENAMES
-    tower_weights = llava.TOWER_WEIGHTS
+    tower_kind = "clip_vision_model"
 
     def __init__(self, config: Any) -> None:
-        self.traits = llava.TEXT_TRAITS[llava.check_kind(config, "text_config", *llava.TEXT_TRAITS)]
-        llava.check_kind(config, "vision_config", "clip_vision_model")
-        if (strategy := config.vision_feature_select_strategy) != "default":
-            raise StartError(f"The vision_feature_select_strategy {strategy!r} is not supported; 'default' is.")
         super().__init__(config)
+        check_config(config, "config", vision_feature_select_strategy=["default"])
 
     def tower(self, weights: Weights, processor: Any) -> Tower:
         return _Tower(self.config, weights.under("model"), processor.image_processor)
 
     def prepare(self, processor: Any, image: Image, low_detail: bool, options: Mapping[str, Any]) -> Picture:
-        """The grid is the rows and columns of tiles, then the rows and columns of patches cut from each edge."""
         check_options(options, {})
         tile, patch = self.config.vision_config.image_size, self.config.vision_config.patch_size
         sizes = [[tile, tile]] if low_detail else self.config.image_grid_pinpoints
         tiles = processor.image_processor(
             [image], image_grid_pinpoints=sizes, do_rescale=False, do_normalize=False, return_tensors="pt"
         )["pixel_values"][0]
-        side = tile // patch
-        if low_detail:  # the overview, and one empty row
-            return Picture(vision.patches(tiles[:1], patch).numpy(), self.placeholders(processor, side**2 + 1))
-        height, width = (size // tile * side for size in select_best_resolution((image.height, image.width), sizes))
-        top = left = 0
-        if image.width / image.height > width / height:
-            top = (height - int(round(image.height * (width / image.width), 7))) // 2
+        side, grid = tile // patch, tuple[int, ...]()
+        if low_detail:
+            tiles = tiles[:1]
         else:
-            left = (width - int(round(image.width * (height / image.height), 7))) // 2
-        text = self.placeholders(processor, side**2 + (height - 2 * top) * (width - 2 * left + 1))
-        return Picture(vision.patches(tiles, patch).numpy(), text, (height // side, width // side, top, left))
+            height, width = select_best_resolution((image.height, image.width), sizes)
+            grid = tiling.trimmed_grid(image, height // tile, width // tile, side, lambda size: int(round(size, 7)))
+        text = self.placeholders(processor, tiling.trimmed_length(grid, side))
+        return Picture(vision.patches(tiles, patch).numpy(), text, grid)
 
 
 class _Tower:
@@ -68,12 +60,5 @@ class _Tower:
         x = torch.cat([self._class.expand(len(x), 1, -1), x], dim=1) + self._encoder.positions
         x = yield from self._encoder(self._norm(x))
         x = self._project(x[:, 1:].flatten(0, 1).contiguous())
-        parts = []
-        for picture, own in zip(pictures, x.split([len(picture.pixels) for picture in pictures]), strict=True):
-            rest = self._newline[None]
-            if picture.grid:
-                rows, columns, top, left = picture.grid
-                grid = vision.join_tiles(own[side**2 :].unflatten(0, (-1, side, side)), rows, columns)
-                rest = vision.end_rows(grid[top : rows * side - top, left : columns * side - left], self._newline)
-            parts += [own[: side**2], rest]
-        return torch.cat(parts)[:, None]
+        counts = [len(picture.pixels) // side**2 for picture in pictures]
+        return tiling.join_trimmed(pictures, x.unflatten(0, (-1, side, side)).split(counts), self._newline)[:, None]

@@ -9,9 +9,10 @@ from PIL.Image import Image
 
 from tercet_core.devices import upload
 from tercet_core.kernels.rotary import Turn
-from tercet_core.models import llava, vision
+from tercet_core.models import vision
 from tercet_core.models.blocks import Linear
-from tercet_core.models.family import VisionFamily, check_options
+from tercet_core.models.family import check_options
+from tercet_core.models.llava import Llava
 from tercet_core.models.rope import default_frequencies
 from tercet_core.models.vision import Encoding, GatedVisionMLP, Normaliser, Picture, RMSNorm, Tower, VisionBlock
 from tercet_core.models.weights import Weights
@@ -20,15 +21,9 @@ _EPS = 1e-5
 _LOW_DETAIL_TOKENS = 16  # along the longer side
 
 
-class Mistral3(VisionFamily):
+class Mistral3(Llava):
     architectures = ("Mistral3ForConditionalGeneration",)
-    renames = llava.RENAMES
-    tower_weights = llava.TOWER_WEIGHTS
-
-    def __init__(self, config: Any) -> None:
-        self.traits = llava.TEXT_TRAITS[llava.check_kind(config, "text_config", *llava.TEXT_TRAITS)]
-        llava.check_kind(config, "vision_config", "pixtral")
-        super().__init__(config)
+    tower_kind = "pixtral"
 
     def tower(self, weights: Weights, processor: Any) -> Tower:
         return _Tower(self.config, weights.under("model"), processor.image_processor)
@@ -66,9 +61,7 @@ class _Tower:
         frequencies = default_frequencies(pixtral.rope_parameters["rope_theta"], pixtral.head_dim)
         self._frequencies = frequencies.view(-1, 2).T.contiguous().to(weights.device)
         depth = vision.blocks_run(pixtral, config.vision_feature_layer)
-        self._blocks = [_block(pixtral, own.under(f"transformer.layers.{i}")) for i in range(depth)]
-        for unused in range(depth, pixtral.num_hidden_layers):
-            own.skip_all(rf"transformer\.layers\.{unused}\.")
+        self._blocks = vision.first_blocks(pixtral, own.under("transformer.layers"), depth, _block)
         projector = weights.under("multi_modal_projector")
         self._last_norm = RMSNorm(projector.under("norm"), hidden, config.text_config.rms_norm_eps)
         self._join = Linear.load(projector, hidden * self._merge**2, {"patch_merger.merging_layer": hidden})

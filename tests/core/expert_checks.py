@@ -1,0 +1,62 @@
+"""The experts' kernels and their torch forms against plain arithmetic. test_kernels.py runs this as it does
+kernel_checks.py."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tercet_core.kernels import experts, fp8
+from tercet_core.kernels.experts import Routes, Stack
+from tests.core.kernel_checks import DEVICE, DTYPES, assert_close, seeded  # noqa: F401 (a fixture)
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+@pytest.mark.parametrize(("count", "top"), [(128, 8), (12, 3), (5, 5)])
+def test_routes_equal_their_torch_form(count, top, normalised):
+    logits = 3 * torch.randn(3, count)
+    got, wanted = experts.route(logits.to(DEVICE), top, normalised), experts.route_torch(logits, top, normalised)
+    assert got.experts.tolist() == wanted.experts.tolist()
+    assert_close(got.shares, wanted.shares)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_ties_and_rows_that_are_not_finite_still_name_different_experts():
+    logits = torch.tensor([0.0, torch.nan, torch.inf, -torch.inf])[:, None].repeat(1, 12)
+    for row in experts.route(logits.to(DEVICE), 5, True).experts.tolist():
+        assert len(set(row) & set(range(12))) == 5
+
+
+def plainly(x, routes, up, down):
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(len(up)):
+        gates, values = (x.double() @ up[expert].double().T).chunk(2, dim=1)
+        shares = (routes.shares * (routes.experts == expert)).sum(1, keepdim=True)
+        out += shares * ((F.silu(gates) * values) @ down[expert].double().T)
+    return out
+
+
+# Tokens, experts, and how many of them a token takes. The first has a tile a pair; on a GPU the last two take the
+# larger tiles, and more pairs than one pass of the grouping holds.
+SIZES = [(1, 12, 3), (5, 6, 2), (37, 5, 2), *[(300, 32, 4), (1500, 16, 4)] * (DEVICE.type == "cuda")]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "count", "top", "in_fp8"), [(*size, i % 2) for i, size in enumerate(SIZES)])
+def test_the_mixture_equals_a_sum_over_all_experts(dtype, tokens, count, top, in_fp8):
+    hidden, inner = (264, 136) if DEVICE.type == "cuda" else (72, 40)
+    x, residual, logits = torch.randn(tokens, hidden).to(dtype), torch.randn(tokens, hidden), torch.randn(tokens, count)
+    logits[:, 1], logits[:, 2] = -9, 4  # one expert is idle, and one is crowded
+    routes, stacks = experts.route_torch(logits, top, True), []
+    for shape in ((count, 2 * inner, hidden), (count, hidden, inner)):
+        weight = torch.randn(shape).div_(shape[2] ** 0.5).to(dtype)
+        codes, scales = fp8.quantise_torch(weight.flatten(0, 1))
+        stacks.append(Stack(codes.view(shape), scales) if in_fp8 else Stack(weight))
+    wanted = plainly(x, routes, *(stack.widened(torch.float64) for stack in stacks))
+    assert_close(experts.mix_torch(x, routes, *stacks), wanted)
+
+    routes = Routes(routes.experts.to(DEVICE, torch.int32), routes.shares.to(DEVICE))
+    stacks = [Stack(*(part.to(DEVICE) for part in stack if part is not None)) for stack in stacks]
+    added = wanted + residual.to(dtype)
+    assert_close(experts.mix(x.to(DEVICE), routes, *stacks, residual.to(DEVICE, dtype)), added)
+    if tokens != 37:
+        assert_close(experts.mix(x.to(DEVICE), routes, *stacks), wanted)
