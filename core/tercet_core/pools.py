@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tercet_common.errors import StartError
 from tercet_common.settings import Settings
+from tercet_core.kernels.fp8 import FP8
 from tercet_core.models.decoder import LanguageModel
 from tercet_core.models.family import Family, TowerFamily
 from tercet_core.models.weights import Weights
@@ -33,19 +34,20 @@ def step_bytes(family: Family, weights: Weights, tokens: int, rows: int) -> int:
 
 
 def kv_pool(settings: Settings, model: LanguageModel, weights: Weights, context: int, room: int) -> Tensor:
-    page_bytes = math.prod(model.page_shape) * weights.dtype.itemsize
+    dtype = FP8 if settings.kv_cache_dtype == "fp8" else weights.dtype
+    page_bytes = math.prod(model.page_shape) * dtype.itemsize
     if settings.kv_cache_tokens:
         pages = pages_for(settings.kv_cache_tokens)
     elif (pages := min(room // page_bytes, _MOST_PAGES)) < _LEAST_PAGES:
         lacking = (_LEAST_PAGES * page_bytes - room) >> 20
         raise StartError(
             f"The model leaves no room for a KV pool on {weights.device}: it needs {lacking} MiB more. "
-            "Use fewer workers on this device, a smaller model, or --dtype bfloat16."
+            "Use fewer workers on this device, a smaller model, --dtype bfloat16 or --quantization fp8."
         )
     elif weights.device.type == "cpu":  # the cache would in time fill any pool, and this memory is the whole host's
         pages = min(pages, max(_CPU_BYTES // page_bytes, 4 * pages_for(context)))
     torch.cuda.empty_cache()
-    pool = torch.empty(pages + 1, *model.page_shape, dtype=weights.dtype, device=weights.device)
+    pool = torch.empty(pages + 1, *model.page_shape, dtype=dtype, device=weights.device)
     # Host memory is slow at its first touch, so the pages that go out first are touched now and not in a request.
     pool[: 1 + _CPU_BYTES // page_bytes * pool.is_cpu] = 0
     return pool

@@ -50,9 +50,19 @@ class Packed(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: LanguageModel, kv: Tensor, embeddings: Tensor | None, max_rows: int, padded: bool
+        self,
+        model: LanguageModel,
+        kv: Tensor,
+        embeddings: Tensor | None,
+        max_rows: int,
+        padded: bool,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """`kv` is [pages, *model.page_shape]; `embeddings` is [pages, PAGE, planes, hidden]."""
+        """`kv` is [pages, *model.page_shape]; `embeddings` is [pages, PAGE, planes, hidden].
+
+        `dtype` is the model's, where that of the pool is another.
+        """
+        dtype = dtype or kv.dtype
         self.model = model
         self.kv = kv
         self.device = kv.device
@@ -60,19 +70,19 @@ class Runner:
         self.beat: Callable[[], None] = lambda: None
         self.chosen = torch.zeros(2, max_rows, dtype=torch.int32, device=self.device)
         """Each row's token and parent, as the last selection left them."""
-        self.final_rows = kv.view(len(kv), -1)[:, : model.hidden]
+        self.final_rows = kv.view(len(kv), -1).view(dtype)[:, : model.hidden]
         """A prompt's last hidden row travels at the start of a page of its own."""
         self._states = StatePool(kv, model.state, model.state_depth) if model.state else None
         self.state_pages = self._states.pages if self._states else 0
         """How many pages a row's recurrent state takes."""
         self._caches = list(kv.unbind(2))
         self._embeddings = None if embeddings is None else embeddings.flatten(0, 1)
-        self._tiling = Tiling(model.heads, kv.dtype, self.device)
+        self._tiling = Tiling(model.heads, dtype, self.device)
         self._sizes = _GRAPH_SIZES if padded else []
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         if padded:
             self._inputs = torch.zeros(min(len(kv) * PAGE, 1 << 24) + (1 << 21), dtype=torch.int32, device=self.device)
-            self._output = kv.new_empty(self._sizes[-1], model.hidden)
+            self._output = kv.new_empty(self._sizes[-1], model.hidden, dtype=dtype)
 
     def forward(self, batch: Batch) -> Tensor:
         """The hidden rows that the batch asks for, valid until the next call."""
