@@ -10,6 +10,7 @@ from tercet_common.settings import Settings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_VILA_PARTS = ["llm/", "vision_tower/", "mm_projector/"]  # each a model of its own
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -25,27 +26,35 @@ def fetch_model(
 
     progress(f"Looking up {name}")
     folder = _snapshot(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
+    parts = _VILA_PARTS if "llm_cfg" in _read(folder / "config.json") else [""]
+    if any(parts):
+        _snapshot(name, allow_patterns=[part + file for part in parts for file in _SMALL_FILES], revision=folder.name)
     if settings.load_format == "dummy":
         return folder
     if not weights:
         return _snapshot(name, allow_patterns=[_NAMED_TEMPLATES], revision=folder.name)
     if _read(folder / "config.json").get("model_type") == "phi4_multimodal":  # without it, images would be misread
         _snapshot(name, allow_patterns=["vision-lora/adapter_*"], revision=folder.name)
-    files = set(_read(folder / _INDEX)["weight_map"].values()) if (folder / _INDEX).exists() else {_WEIGHTS}
-    if (folder / _WEIGHTS).exists() or all((folder / file).exists() for file in files):
+    if not (files := [part + file for part in parts for file in _lacking_weights(folder / part)]):
         return folder
 
     from tercet.compose import check_model  # slow to import, but far quicker than a download in vain
 
     check_model(settings, folder, sizes)
     progress(f"Downloading the weights of {name}")
-    return _snapshot(name, allow_patterns=[*sorted(files | {_WEIGHTS}), _NAMED_TEMPLATES], revision=folder.name)
+    return _snapshot(name, allow_patterns=[*files, _NAMED_TEMPLATES], revision=folder.name)
+
+
+def _lacking_weights(folder: Path) -> list[str]:
+    files = set(_read(folder / _INDEX)["weight_map"].values()) if (folder / _INDEX).exists() else {_WEIGHTS}
+    whole = (folder / _WEIGHTS).exists() or all((folder / file).exists() for file in files)
+    return [] if whole else sorted(files | {_WEIGHTS})
 
 
 def has_encoder(folder: Path) -> bool:
     config = _read(folder / "config.json")
-    # Phi-4-multimodal, as published, has `embd_layer` instead of a vision_config.
-    return any(config.get(name) for name in ("vision_config", "embd_layer", "is_encoder_decoder"))
+    # Phi-4-multimodal, as published, has `embd_layer` instead of a vision_config, and VILA has its own name.
+    return any(config.get(name) for name in ("vision_config", "embd_layer", "vision_tower_cfg", "is_encoder_decoder"))
 
 
 def _read(file: Path) -> Any:
