@@ -78,7 +78,8 @@ def start_node(settings: Settings, home: Path, address: str, resource: str) -> A
         **fixed,
     )
     logging.getLogger("ray").setLevel(logging.ERROR)
-    node = Node(parameters, head=is_head, shutdown_at_exit=False)
+    # Even with usage statistics off, a head that is not marked as ray.init's tells Ray's makers that they are off.
+    node = Node(parameters, head=is_head, shutdown_at_exit=False, ray_init_cluster=is_head)
     ray.init(
         node.gcs_address, namespace="tercet", logging_level=logging.ERROR, _node_ip_address=address, _temp_dir=str(home)
     )
