@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from tercet_core import devices
 from tercet_core.batch import Batch
-from tercet_core.kernels import chain, fp8, linear, pointwise, rotary, sampling, scores
+from tercet_core.kernels import chain, experts, fp8, linear, pointwise, rotary, sampling, scores
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
 
@@ -52,3 +52,6 @@ rows = torch.zeros(1, dtype=torch.int64)
 values, _ = scores.score(x.new_zeros(1, 151936), rows, 0, 151657)
 scores.mask(values, rows, table.new_zeros(1, 4748))
 sampling.draw(values, values.new_zeros(1, 3), table.new_zeros(1, 3))
+up, down = (experts.Stack(x.new_empty(128, *shape)) for shape in ((1536, 2048), (2048, 768)))  # Qwen3-30B-A3B's
+routes = experts.route(x.new_zeros(1024, 128), 8, normalised=True)
+experts.mix(x.new_zeros(1024, 2048), routes, up, down)

@@ -18,7 +18,7 @@ def run(*arguments, **environment):
 
 def test_the_triton_kernels_equal_their_torch_forms():
     interpret = "0" if torch.cuda.is_available() else "1"
-    assert " passed" in run("-m", "pytest", "-q", HERE / "kernel_checks.py", TRITON_INTERPRET=interpret)
+    assert " passed" in run("-m", "pytest", "-q", *sorted(HERE.glob("*_checks.py")), TRITON_INTERPRET=interpret)
 
 
 def test_every_kernel_compiles_for_hopper_and_attention_uses_its_tensor_cores():
@@ -36,7 +36,12 @@ def test_every_kernel_compiles_for_hopper_and_attention_uses_its_tensor_cores():
         "_score",
         "_mask",
         "_draw",
+        "_route",
+        "_group",
+        "_grouped_product",
+        "_grouped_product",
+        "_sum_shares",
     ]
     assert [kernel["name"] for kernel in kernels] == names
     assert all(kernel["shared"] <= HOPPER_SHARED_BYTES for kernel in kernels)
-    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "_attend")
+    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in ("_attend", "_grouped_product"))
