@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tercet_common.errors import StartError
 from tercet_core.devices import upload
-from tercet_core.kernels import cpu
+from tercet_core.kernels.attention_cpu import dense_attention
 from tercet_core.kernels.pointwise import rms_norm
 from tercet_core.kernels.rotary import Turn, rotate
 from tercet_core.models.blocks import GeluMLP, LayerNorm, Linear, check_activation
@@ -146,13 +146,13 @@ class VisionBlock:
         attended, start = [], 0
         for length, alike in groupby(lengths):
             end = start + length * len(list(alike))
-            q, k, v = (part[start:end].unflatten(0, (-1, length)).transpose(1, 2) for part in heads)
-            mask = None if visible is None else visible[start:end].view(-1, 1, 1, length)
-            if mask is None and length >= cpu.LONG and cpu.suits_products(q):
-                out = cpu.attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), q.shape[3] ** -0.5).view(q.shape)
+            q, k, v = (part[start:end] for part in heads)
+            if visible is None and x.is_cpu and x.dtype == torch.float32:
+                attended.append(dense_attention(q, k, v, length))
             else:
-                out = F.scaled_dot_product_attention(q, k, v, mask)
-            attended.append(out.transpose(1, 2).reshape(end - start, -1))
+                q, k, v = (part.unflatten(0, (-1, length)).transpose(1, 2) for part in (q, k, v))
+                mask = None if visible is None else visible[start:end].view(-1, 1, 1, length)
+                attended.append(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).reshape(end - start, -1))
             start = end
         x = self.out.add_to(x, attended[0] if len(attended) == 1 else torch.cat(attended))
         x = self.mlp.down.add_to(x, self.mlp.inner(self.before_mlp(x)))
