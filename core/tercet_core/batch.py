@@ -60,7 +60,7 @@ class Layout:
 
 
 class Carry(NamedTuple):
-    """[rows, pages] each: the recurrent states that a group's rows read, and those that they write."""
+    """[rows, pages] each: the recurrent states that a group's rows or a chunk read, and those that they write."""
 
     sources: np.ndarray
     targets: np.ndarray
@@ -77,7 +77,10 @@ class Chunk:
     embedded: np.ndarray  # the tokens that stand for an embedding, and
     embedding_slots: np.ndarray  # where each embedding lies
     outputs: int  # how many of the last hidden rows are wanted
-    state: np.ndarray | None = None  # the pages of the prompt's recurrent state
+    carry: Carry | None = None
+    stored: int = (
+        0  # how many of the first tokens have their keys and values in shared pages, and only advance the state
+    )
 
 
 def ranks(counts: np.ndarray) -> np.ndarray:
@@ -132,6 +135,8 @@ class Batch:
     def add_chunk(self, chunk: Chunk) -> int:
         """Return the first of the chunk's output rows."""
         self._chunks.append(chunk)
+        if chunk.carry:
+            self._carries.append(chunk.carry)
         self.size += len(chunk.tokens)
         self._outputs += chunk.outputs
         return self._outputs - chunk.outputs
@@ -156,8 +161,7 @@ class Batch:
         attend to nothing."""
         whole = self._layout(joined=not cross)
         if not cross:
-            carries = self._carries or any(chunk.state is not None for chunk in self._chunks)
-            return [self._with_runs(whole) if carries else whole]
+            return [self._with_runs(whole) if self._carries else whole]
         spans = whole.spans[whole.spans[:, Span.QUERY] < self.rows]
         tails, prompts = spans[spans[:, Span.PART] == 1], spans[spans[:, Span.PART] == 0]
         tails[:, Span.PART] = 0
@@ -172,7 +176,7 @@ class Batch:
             count, keys = len(chunk.tokens), len(chunk.slots)
             own = tokens[start : start + count]
             own[:, Token.ID] = chunk.tokens
-            own[:, Token.SLOT] = chunk.slots[-count:]
+            own[chunk.stored :, Token.SLOT] = chunk.slots[-count:][chunk.stored :]
             own[:, Token.INDEX] = np.arange(keys - count, keys)
             own[:, Token.REACH] = chunk.reach
             own[:, Token.POSITION : Token.POSITION + AXES] = chunk.positions.T
@@ -205,19 +209,17 @@ class Batch:
     def _with_runs(self, layout: Layout) -> Layout:
         """Every row and every chunk is a run. The pages of their states go at the end of the table."""
         states = [carry.sources.ravel() for carry in self._carries] + [carry.targets.ravel() for carry in self._carries]
-        states += [chunk.state for chunk in self._chunks if chunk.state is not None]
         table = np.concatenate([layout.table, *states], dtype=np.int32)
         counts = np.array([1] * self.rows + [len(chunk.tokens) for chunk in self._chunks])
-        pages = (len(table) - len(layout.table)) // (self.rows + len(counts))
+        pages = self._carries[0].sources.shape[1]
         runs = np.zeros((len(counts), Run.COLUMNS), np.int32)
         runs[:, Run.TOKEN], runs[:, Run.COUNT] = np.cumsum(counts) - counts, counts
         runs[:, Run.FRESH] = layout.tokens[runs[:, Run.TOKEN], Token.INDEX] == 0
-        runs[:, Run.SOURCE] = runs[:, Run.TARGET] = len(layout.table) + (self.rows + np.arange(len(runs))) * pages
+        runs[:, [Run.SOURCE, Run.TARGET]] = np.arange(len(layout.table), len(table), pages).reshape(2, -1).T
         if self._groups:
             rows, forks = np.array(self._groups).T[[0, -1]]
-            rank, forks = ranks(rows), np.repeat(forks, rows)
-            runs[: self.rows, Run.SOURCE] -= (self.rows + rank * forks) * pages
-            runs[: self.rows, Run.FORK] = forks * pages
+            runs[: self.rows, Run.FORK] = np.repeat(forks, rows) * pages
+            runs[: self.rows, Run.SOURCE] -= ranks(rows) * runs[: self.rows, Run.FORK]
         order = np.argsort(counts > 1, kind="stable")
         layout.tokens[:, Token.RUN] = np.repeat(np.argsort(order), counts)
         return Layout(layout.tokens, layout.spans, table, runs[order])

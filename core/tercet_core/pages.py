@@ -4,6 +4,7 @@ import hashlib
 import heapq
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -21,13 +22,12 @@ def slots_of(pages: Sequence[int]) -> np.ndarray:
     return (np.array(pages, np.int32)[:, None] * PAGE + np.arange(PAGE, dtype=np.int32)).ravel()
 
 
-def prefix_keys(prompt: pb.Prompt, tokens: np.ndarray, recurrent: bool = False) -> list[bytes]:
+def prefix_keys(prompt: pb.Prompt, tokens: np.ndarray) -> list[bytes]:
     """A key for each page that another prompt could reuse. It chains the rope, salt, tokens and images so far.
 
-    The last token is always computed again, since its hidden row is not kept; so is a prompt that wants logprobs,
-    and any prompt of a `recurrent` model, whose state at the end of a prefix is not kept.
+    The last token is always computed again, since its hidden row is not kept; so is a prompt that wants logprobs.
     """
-    if recurrent or prompt.HasField("logprobs"):
+    if prompt.HasField("logprobs"):
         return []
     images: dict[int, bytes] = {}
     for image in prompt.images:
@@ -47,7 +47,7 @@ class Pages:
 
     def __init__(self, total: int, caching: bool) -> None:
         self.total = total
-        self._caching = caching
+        self.caching = caching
         self._counts = [0] * (total + 1)
         self._free = list(range(1, total + 1))  # a heap, so that neighbours go out together and transfers merge
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -62,13 +62,13 @@ class Pages:
     def held(self) -> int:
         return self.total - self.available
 
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The cached pages of the first keys."""
+        return [self._by_key[key] for key in takewhile(self._by_key.__contains__, keys)]
+
     def take(self, count: int, keys: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
         """`count` pages and how many of the first came from the cache; None if there is no room."""
-        cached = []
-        for key in keys:
-            if key not in self._by_key:
-                break
-            cached.append(self._by_key[key])
+        cached = self.find(keys)
         if count - len(cached) > self.available - sum(page in self._idle for page in cached):
             return None
         self.share(cached)
@@ -97,7 +97,7 @@ class Pages:
                 heapq.heappush(self._free, page)
 
     def publish(self, keys: Iterable[bytes], pages: Iterable[int]) -> None:
-        if not self._caching:
+        if not self.caching:
             return
         for key, page in zip(keys, pages, strict=False):
             if key not in self._by_key:

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from tercet_core.batch import Span, Token
+from tercet_core.batch import Run, Span, Token
 from tercet_core.models.vision import Picture
 from tercet_core.pages import PAGE, Pages
 from tercet_core.transfer import TransferError
@@ -33,6 +33,11 @@ def sample(cells, choice):
     """Often a repeat, so that drafts are made, and both hold and fail."""
     state = hash((tuple(cells), choice))
     return cells[-2] % VOCABULARY if state % 5 < 3 and len(cells) > 1 else state % VOCABULARY
+
+
+def folded(state, cells):
+    """What recurrent state is here."""
+    return functools.reduce(lambda state, cell: (31 * state + cell + 1) % 1000003, cells, state)
 
 
 def embeddings_of(data):
@@ -62,8 +67,9 @@ class Pool(Pages):
 class Device:
     """Stands for Runner, Outputs, Selector and the tower."""
 
-    def __init__(self, kv, embeddings, overlaps):
+    def __init__(self, kv, embeddings, overlaps, state_pages):
         self.kv, self.embeddings, self.overlaps = kv, embeddings, overlaps
+        self._state_pages = state_pages
         self._chosen = np.zeros((2, 1024), int)
 
     def forward(self, batch):
@@ -81,7 +87,18 @@ class Device:
                 slots[-1] = tokens[query, Token.SLOT]
             for token in seen.keys() & range(query, query + queries):
                 seen[token] += cells[slots[: tokens[token, Token.REACH] + 1]].tolist()
+        if self._state_pages:
+            self._advance_states(layout, ids.tolist(), parents, seen)
         return list(seen.values())
+
+    def _advance_states(self, layout, ids, parents, seen):
+        """One run after another, so one that overwrites what a later one reads is found out."""
+        for token, count, fresh, source, fork, target in layout.runs[:, : Run.TARGET + 1].tolist():
+            old, new = (layout.table[at:][: self._state_pages] for at in (source + fork * parents[token], target))
+            (before,) = {0} if fresh else set(self.kv.cells[old, 0].tolist())
+            self.kv.write(new * PAGE, after := folded(before, ids[token : token + count]))
+            if (last := token + count - 1) in seen:
+                assert after == folded(0, seen[last]), "the state is of another history"
 
     def keep_final_rows(self, hidden, rows, pages):
         for row, page in zip(rows, pages, strict=True):

@@ -17,7 +17,9 @@ from tercet_core.pages import PAGE
 from tercet_core.site import Site
 from tercet_core.worker import Worker
 from tercet_decode.decode import Decode
+from tercet_decode.states import States
 from tercet_encoder.encoder import Budget, Encoder
+from tercet_prefill import snapshots
 from tercet_prefill.prefill import Prefill
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
@@ -27,6 +29,11 @@ from tests.simulation.device import END, IMAGE, Device, Helpers, Pool, embedding
 
 SPECS = ["epd", "e,pd", "e,p,d", "ep,d", "ed,p", "e,e,p,p,d,d", "epd,epd", "e,p,pd", "e,pd,d", "ep,ep,e,pd,d"]
 LEASE_SECONDS = 10
+
+
+@pytest.fixture(autouse=True)
+def snapshots_of_short_prompts(monkeypatch):
+    monkeypatch.setattr(snapshots, "_WORTH_A_SNAPSHOT", 1)
 
 
 class Toy(Family):
@@ -39,13 +46,19 @@ class Host:
 
     def __init__(self, world, name, roles):
         rng = world.random
-        self.pools = {"kv": Pool(rng.choice([11, 14, 40])), "embeddings": Pool(rng.choice([4, 12]))}
-        self.helpers, device = Helpers(world, self.pools), Device(*self.pools.values(), rng.random() < 0.7)
+        self.pools = {
+            "kv": Pool(rng.choice([11, 14, 40]) + 6 * world.state_pages),
+            "embeddings": Pool(rng.choice([4, 12])),
+        }
+        self.helpers, device = (
+            Helpers(world, self.pools),
+            Device(*self.pools.values(), rng.random() < 0.7, world.state_pages),
+        )
         self.site = site = Site(name, *self.pools.values(), Leases(LEASE_SECONDS, lambda: world.now), self.helpers)
         chunk, budget = rng.choice([7, 16, 40]), Budget(rng.choice([1, 50]), rng.choice([1, 9]))
         parts = {
             "e": Encoder(site, self.helpers, device.encode, budget, budget),
-            "p": Prefill(site, Toy(), device, chunk, chunk),
+            "p": Prefill(site, Toy(), device, chunk, chunk, world.state_pages),
             "d": Decode(
                 site,
                 device,
@@ -56,6 +69,7 @@ class Host:
                 None,
                 None,
                 rng.choice([0, 8]),
+                world.state_pages,
             ),
         }
         card = pb.Card(peer=pb.Peer(id=name), model=pb.ModelFacts(image_marker=IMAGE), page_tokens=PAGE)
@@ -80,6 +94,7 @@ class World:
     def __init__(self, seed):
         self.random, self.now, self.hosts, self.started = random.Random(seed), 0.0, {}, 0
         self.dispatcher = Dispatcher(Settings(model="toy"), None)
+        self.state_pages = self.random.choice([0, 0, 0, 1, 2])
         self.losses = self.random.choice([0, 3])
         for roles in self.random.choice(SPECS).split(","):
             self.start(roles)
@@ -231,6 +246,9 @@ def _pull_without_holding(site, signal, name, offer, pages, then):
         (Leases, "end", lambda *_: None),
         (Site, "pull", _pull_without_holding),
         (Decode, "_preempt_for", lambda *_: None),
+        (States, "fork", lambda *_: None),
+        (States, "keep", lambda *_: None),
+        (snapshots.PromptState, "_names", lambda state, _: (bytes([part]) for part in range(len(state._own)))),
     ],
 )
 def test_the_simulation_finds_a_planted_fault(monkeypatch, owner, name, fault):

@@ -101,7 +101,7 @@ class Decode(Role):
         search.processors = [(name, self._processors[name].bind(job.request_id)) for name in job.logits_processors]
         if self._short_context and len(job.prompt.tokens) > self._short_context:
             job.prompt.long_rope = True
-        keys = prefix_keys(job.prompt, np.array(job.prompt.tokens, np.int32), self._state_pages > 0)
+        keys = prefix_keys(job.prompt, np.array(job.prompt.tokens, np.int32))
         rank = (job.prompt.priority, job.prompt.arrival)
         self._groups[attempt] = group = Group(
             search, Penalties(search), rank, keys, [], slots_of([]), Tails(search.rows, [])

@@ -12,6 +12,7 @@ from tercet_core.models.family import Family
 from tercet_core.pages import PAGE, pages_for, prefix_keys, slots_of
 from tercet_core.site import ROUTER, Role, Site
 from tercet_prefill.outputs import Outputs
+from tercet_prefill.snapshots import PromptState
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 
@@ -32,7 +33,9 @@ class _Prompt:
     pages: list[int] = field(
         default_factory=list
     )  # once admitted: for keys and values, state, and the final hidden row
-    cached: int = 0
+    state: PromptState | None = None
+    stored: int = 0  # tokens whose keys and values came from the cache
+    cached: int = 0  # those of them that need not be computed
     computed: int = 0
     offered: int = 0  # pages
     missing: list[int] = field(default_factory=list)  # images that have yet to arrive
@@ -76,7 +79,7 @@ class Prefill(Role):
             self._family.reach(embedded),
             embedded,
             np.zeros_like(tokens),
-            prefix_keys(order.prompt, tokens, self._state_pages > 0),
+            prefix_keys(order.prompt, tokens),
             offered=order.pages_present,
         )
         bisect.insort(self._queue, prompt, key=lambda other: (other.order.prompt.priority, other.order.prompt.arrival))
@@ -127,14 +130,18 @@ class Prefill(Role):
             pages, cached = taken
         else:
             return False
+        state, stored, length = None, cached, len(prompt.tokens)
+        if self._state_pages:
+            state = PromptState(site, pages[pages_for(length) : -1], prompt.keys, length, stored)
+            cached = state.start
         missing = [index for index, image in enumerate(images) if image.end > cached * PAGE]
         if order.encoder != site.id:
             sizes = {index: pages_for(images[index].embeddings) for index in missing}
             if sum(sizes.values()) > site.embeddings.available:
-                site.kv.release(pages)
+                site.kv.release(pages + (state.held if state else []))
                 return False
             prompt.image_pages = {index: site.embeddings.take_fresh(size) for index, size in sizes.items()}
-        prompt.pages, prompt.missing = pages, missing
+        prompt.pages, prompt.missing, prompt.state, prompt.stored = pages, missing, state, stored * PAGE
         prompt.cached = prompt.computed = cached * PAGE
         if images:
             source = images[0] if self._is_source else None
@@ -148,7 +155,8 @@ class Prefill(Role):
         ready = prompt.order.prompt.images[prompt.missing[0]].start if prompt.missing else length
         if ready < length and ready - start < _WORTH_A_STEP and not prompt.embedded[start:ready].any():
             return None
-        end = int(prompt.reach[min(start + budget, ready) - 1]) + 1
+        end = min(start + budget, ready)
+        end = int(prompt.reach[(prompt.state.limit(start, end) if prompt.state else end) - 1]) + 1
         embedded = np.flatnonzero(prompt.embedded[start:end])
         return Chunk(
             tokens=prompt.tokens[start:end],
@@ -158,7 +166,8 @@ class Prefill(Role):
             embedded=embedded,
             embedding_slots=prompt.embedding_slots[start + embedded],
             outputs=end - start if prompt.order.prompt.HasField("logprobs") else end == length and not self._is_source,
-            state=np.array(prompt.pages[pages_for(length) : -1]) if self._state_pages else None,
+            carry=prompt.state.carry(end) if prompt.state else None,
+            stored=max(prompt.stored - start, 0),
         )
 
     def launch(self, batch: Batch, hidden: Any) -> bool:
@@ -191,6 +200,8 @@ class Prefill(Role):
         """Publish and offer the pages that the chunk from `start` has filled, and free the embeddings it has used."""
         site, full = self._site, prompt.computed // PAGE
         site.kv.publish(prompt.keys[start // PAGE : full], prompt.pages[start // PAGE : full])
+        if prompt.state:
+            prompt.state.launched(prompt.computed)
         for index in list(prompt.image_pages):
             if prompt.order.prompt.images[index].end <= prompt.computed:
                 site.free(site.embeddings, prompt.image_pages.pop(index))
@@ -207,6 +218,6 @@ class Prefill(Role):
     def end(self, attempt: int) -> None:
         if prompt := self._prompts.pop(attempt, None):
             self._queue.remove(prompt)
-            self._site.free(self._site.kv, prompt.pages)
+            self._site.free(self._site.kv, prompt.pages + (prompt.state.held if prompt.state else []))
             for pages in prompt.image_pages.values():
                 self._site.free(self._site.embeddings, pages)
