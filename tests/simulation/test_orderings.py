@@ -164,7 +164,7 @@ async def client(world, rng):
             image = job.prompt.images.add(hash=layout.hash, embeddings=layout.embeddings, start=len(cells))
             job.prompt.tokens.extend([*layout.tokens, 5])
             cells = [*cells, *embeddings_of(data), 5]
-            image.end = len(cells) - 1
+            image.end, image.placeholder = len(cells) - 1, IMAGE
         await ticket.start(job)
         async for reports in ticket:
             for report in reports:

@@ -47,7 +47,7 @@ def _write(model, tokenizer, folder):
         if name.endswith("A_log"):
             weight += torch.linspace(-6, 1, len(weight))
         elif "qwen" in model.config.model_type and name.endswith("norm.weight"):
-            weight -= not ("linear_attn" in name or "visual" in name)
+            weight -= 0 if "linear_attn" in name or "visual" in name else 1
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
