@@ -1,5 +1,6 @@
 """Turns a choice's tokens into text, piece by piece, without ever taking text back."""
 
+import bisect
 import codecs
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,15 +8,16 @@ from typing import AnyStr
 
 
 def overhang(text: AnyStr, marks: Sequence[AnyStr]) -> int:
-    """The length of the longest end of `text` that begins one of `marks` without completing it."""
-    longest = 0
-    for mark in marks:
-        place = text.find(mark[:1], max(0, len(text) - len(mark) + 1))
-        while place >= 0 and not mark.startswith(text[place:]):
-            place = text.find(mark[:1], place + 1)
-        if place >= 0:
-            longest = max(longest, len(text) - place)
-    return longest
+    """The length of the longest end of `text` that begins one of `marks`, which are sorted, without completing it.
+
+    Ends are tried longest first, so a caller that keeps only the overhang passes each place of a stream once.
+    """
+    for length in range(min(len(text), max(map(len, marks)) - 1), 0, -1):
+        end = text[-length:]
+        following = bisect.bisect_right(marks, end)
+        if following < len(marks) and marks[following].startswith(end):
+            return length
+    return 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,20 +34,21 @@ class TextRules:
 class TextStream:
     """Decode decides when a choice stops. This holds back what may be part of the stop string, and cuts there."""
 
-    __slots__ = ("_held", "_rules", "_strip_space", "_unfinished", "pieces", "stop_string")
+    __slots__ = ("_held", "_rules", "_stops", "_strip_space", "_unfinished", "pieces", "stop_string")
 
     def __init__(self, rules: TextRules) -> None:
         self.pieces = rules.pieces
         self.stop_string = b""  # The one that `finish` has cut at.
         self._rules = rules
+        self._stops = sorted(rules.stop_strings)
         self._strip_space = rules.strip_space
         self._held = b""  # May begin a stop string.
         self._unfinished = b""  # Begins a character.
 
     def push(self, tokens: Sequence[int]) -> str:
         data = self._spell(tokens)
-        if self._rules.stop_strings:
-            cut = len(data) - overhang(data, self._rules.stop_strings)
+        if self._stops:
+            cut = len(data) - overhang(data, self._stops)
             data, self._held = data[:cut], data[cut:]
         return self._decode(data, final=False)
 
