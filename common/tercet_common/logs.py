@@ -5,8 +5,10 @@ import logging
 import os
 import traceback
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-from tercet_common.settings import Settings
+if TYPE_CHECKING:  # a relay and a helper have no other use for pydantic
+    from tercet_common.settings import Settings
 
 _INHERITED = "_TERCET_LOGS"
 _PACKAGES = ("common", "core", "encoder", "prefill", "decode", "router", "gateway")
@@ -34,7 +36,7 @@ class _Formatter(logging.Formatter):
         )
 
 
-def configure(settings: Settings, service: str) -> None:
+def configure(settings: "Settings", service: str) -> None:
     """For this process, and for those of its children that call `inherit`."""
     os.environ[_INHERITED] = f"{settings.log_format} {settings.log_level} {service}"
     _install(settings.log_format, settings.log_level, service)

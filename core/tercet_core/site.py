@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 import weakref
 from collections import deque
@@ -86,8 +87,10 @@ class Site:
         self.send(attempt, self.id, end=pb.End())
 
     def fail(self, attempt: int, error: BaseException) -> None:
+        if not isinstance(error, InvalidRequestError):
+            raised = sys.exception() or error  # the one being handled, if `error` only describes it
+            logs.fault(log, "a request failed", raised, request_id=self.request_ids.get(attempt))
         if not isinstance(error, TercetError):
-            logs.fault(log, "a request failed", error, request_id=self.request_ids.get(attempt))
             error = TercetError(f"{type(error).__name__}: {error}")
         cause = pb.Failed.INVALID if isinstance(error, InvalidRequestError) else pb.Failed.INTERNAL
         self.give_up(attempt, cause, error.message, error.field)

@@ -107,7 +107,7 @@ class Exchange:
 
     async def load_images(self, chat: ChatBuilder) -> None:
         if chat.urls:
-            with self.monitor.step("load images"):
+            with self.monitor.step("load_images"):
                 files = await self.images.load(chat.urls)
             for image, data in zip(chat.images, files, strict=True):
                 image.data = data

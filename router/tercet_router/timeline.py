@@ -155,7 +155,7 @@ class Timeline:
         """The mean over the longest choice, pauses included."""
         if self.first_token is None or self.longest_choice < 2:
             return None
-        return max(self.attempts[-1].end - self.first_token, 0) / (self.longest_choice - 1)
+        return (max(stretch.end for stretch in self.stretches) - self.first_token) / (self.longest_choice - 1)
 
     def write(self, response: api.GenerateResponse) -> None:
         for each in sorted(self.stretches, key=lambda stretch: stretch.start):

@@ -84,6 +84,7 @@ class Router(inference_pb2_grpc.InferenceServicer):
         self.hanging, self.cancelled = threading.Semaphore(0), threading.Semaphore(0)
         self.script = [piece("Hi", tokens=[5]), piece(" there", tokens=[6, 2], finish_reason=api.STOP)]
         """A list of responses, HANG and Abort, or a function from the request to one."""
+        self.last = api.GenerateResponse(usage=USAGE)
         self.workers = [api.WorkerStatus(id="epd-1", roles="epd", state="ready", pages_total=9, bytes_received=1 << 40)]
         self.health.set("tercet.v1.Inference", health_pb2.HealthCheckResponse.SERVING)
 
@@ -109,7 +110,7 @@ class Router(inference_pb2_grpc.InferenceServicer):
                 return
             else:
                 yield step
-        yield api.GenerateResponse(usage=USAGE)
+        yield self.last
 
     def Generate(self, request, context):
         return joined(self.GenerateStream(request, context))
