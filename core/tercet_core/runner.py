@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tercet_core.batch import AXES, Batch, Layout, Run, Span, Token
 from tercet_core.devices import runs_triton, staged, upload
-from tercet_core.kernels.attention import Attention, TorchAttention
+from tercet_core.kernels import attention_cpu
+from tercet_core.kernels.attention import Attention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
 from tercet_core.kernels.recurrence import Recurrence, StatePool, TorchRecurrence
 from tercet_core.kernels.recurrence_triton import TritonRecurrence
@@ -127,6 +128,7 @@ class Runner:
     def warm_up(self) -> None:
         """Compile the kernels, and capture a graph of each size. Only the padding page is written."""
         if not self.kv.is_cuda:
+            attention_cpu.kernel()
             return
         for rows in (1, 20, 300):
             batch = Batch()
@@ -151,7 +153,7 @@ class Runner:
         return [_Room(size, tiles, parts, bool(self._states))] * (1 + self.model.cross_attends)
 
     def _run_padded(self, size: int, spans: Sequence[np.ndarray] = ()) -> None:
-        """What a graph holds: every address and shape depends on `size` alone. Only torch's attention needs `spans`."""
+        """What a graph holds: every address and shape depends on `size` alone. Only a CPU's attention needs `spans`."""
         self._output[:size] = self.model.forward(self._unpack(self._inputs, self._padded_rooms(size), spans))
 
     def _unpack(self, inputs: Tensor, rooms: list[_Room], spans: Sequence[np.ndarray]) -> Step:
@@ -167,7 +169,7 @@ class Runner:
                 plans.append(TritonAttention(self._tiling, own, tiles, table, parents, room.parts))
             else:
                 layout = Layout(tokens.numpy(), spans[len(plans)], table.numpy())
-                plans.append(TorchAttention(layout, parents, self.model.heads, self._caches[0]))
+                plans.append(attention_cpu.CpuAttention(layout, parents, self.model.heads))
         recurrence: Recurrence | None = None
         if self._states and runs_triton(self.device):
             recurrence = TritonRecurrence(self._states, runs, bounds, tokens[:, Token.RUN], table, parents)
