@@ -33,7 +33,7 @@ class ReplyParser:
         self._answer = State.TEXT if form.schemas else State.ONLY_TEXT
         self._state = State.THOUGHT_START if form.thinking_open else State.START if form.thinking else self._answer
         self._text = ""
-        self._space = ""  # White space is given only once more text follows it.
+        self._space: list[str] = []  # White space is given only once more text follows it.
         self._calls = 0
         self._depth = 0
         self._in_string = False
@@ -71,12 +71,12 @@ class ReplyParser:
         self._reasoning, self._content, self._pieces = [], [], []
 
     def _start(self, final: bool) -> State | None:
-        # Under a grammar the mark comes first or not at all.
-        text = self._text if self._form.answer else self._text.lstrip("\n")
-        if text.startswith(self._begin):
-            self._text = text.removeprefix(self._begin)
+        if not self._form.answer:  # Under a grammar the mark comes first or not at all.
+            self._take(len(self._text) - len(self._text.lstrip("\n")))
+        if self._text.startswith(self._begin):
+            self._text, self._space = self._text.removeprefix(self._begin), []
             return State.THOUGHT_START
-        return None if self._begin.startswith(text) and not final else self._answer
+        return None if self._begin.startswith(self._text) and not final else self._answer
 
     def _thought_start(self, final: bool) -> State | None:
         self._text = self._text.lstrip()
@@ -88,7 +88,7 @@ class ReplyParser:
             self._reasoning.append(self._take(len(self._text) - (0 if final else overhang(self._text, [self._end]))))
             return None
         self._reasoning.append(self._take(end))
-        self._text, self._space = self._text.removeprefix(self._end), ""
+        self._text, self._space = self._text.removeprefix(self._end), []
         return State.AFTER_THOUGHT
 
     def _after_thought(self, final: bool) -> State | None:
@@ -110,8 +110,8 @@ class ReplyParser:
         return State.ONLY_TEXT if final or len(self._text) > _LONGEST_HEADER else None
 
     def _only_text(self, final: bool) -> None:
-        self._content.append(self._space + self._text)
-        self._space = self._text = ""
+        self._content += [*self._space, self._text]
+        self._space, self._text = [], ""
 
     def _open_call(self, header: re.Match[str]) -> State:
         short = self._form.calls.short_ids
@@ -141,18 +141,20 @@ class ReplyParser:
         return state
 
     def _between_calls(self, final: bool) -> State | None:
-        header = self._form.header.search(self._text)
-        return self._open_call(header) if header else None
+        if header := self._form.header.search(self._text):
+            return self._open_call(header)
+        self._text = self._text[-_LONGEST_HEADER:]
+        return None
 
     def _take(self, length: int) -> str:
         """The next characters, without the white space at their end."""
         taken, self._text = self._text[:length], self._text[length:]
         solid = taken.rstrip()
         if not solid:
-            self._space += taken
+            self._space.append(taken)
             return ""
-        space, self._space = self._space, taken[len(solid) :]
-        return space + solid
+        space, self._space = self._space, [taken[len(solid) :]]
+        return "".join(space) + solid
 
     _STEPS = {  # noqa: RUF012
         State.START: _start,
