@@ -166,7 +166,7 @@ class _Tensors:
             kv_heads = getattr(family.text, "num_key_value_heads", model.heads.kv * ranks.size)
             self.first_head, self.devices = weights.shard.kv_heads(kv_heads).start, ranks.gather(str(self._device))
         self.pools["kv"] = kv = pools.kv_pool(settings, model, weights, card.max_model_len(settings, family), room)
-        self.runner = make_runner(model, kv, self.pools.get("embeddings"), settings.max_rows, padded)
+        self.runner = make_runner(model, kv, self.pools.get("embeddings"), settings.max_rows, padded, weights.dtype)
         self.runner.warm_up()
 
 
