@@ -74,7 +74,7 @@ class Listener(Protocol):
 async def attach(address: str, listener: Listener, patience: float) -> None:
     """Carry one worker's stream until it breaks, or has been silent for `patience` seconds."""
     link: Link | None = None
-    silence = 0.0
+    host, silence = address.rpartition(":")[0].strip("[]"), 0.0
 
     async def write(link: Link) -> None:
         while await link.has_orders.wait():
@@ -96,6 +96,8 @@ async def attach(address: str, listener: Listener, patience: float) -> None:
                 card = None
                 async for reports in call:
                     silence = 0
+                    if reports.HasField("status"):
+                        reports.status.host = host
                     if link:
                         listener.heard(link, reports)
                     elif card is None:

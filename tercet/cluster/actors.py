@@ -29,6 +29,7 @@ from tercet.cluster.download import fetch_model
 from tercet.cluster.plan import CPU_SHARE, GPU_SHARE, Plan, Seat
 from tercet_common import logs, secret
 from tercet_common.errors import StartError, TercetError
+from tercet_core.lanes import LANES
 
 log = logging.getLogger(__name__)
 
@@ -149,8 +150,8 @@ class Worker(Service):
         settings, seat, ports = self._settings, self._seat, Ports.of(self._settings)
         secret.require(self._host)
         folder, gpu, memory_bytes = self._place()
-        for variable, value in transports.environment(self._host, ports.nixl).items():
-            os.environ.setdefault(variable, value)
+        transports.configure(self._host, ports.nixl)
+        LANES.listen()
         if gpu is None and len(self._plan.seats) > 1:  # or an idle worker's threads would spin on shared cores
             os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         gc.disable()  # importing torch and transformers would set off hundreds of collections that free nothing

@@ -1,6 +1,7 @@
 """The network devices that UCX, which carries NIXL's reads, may use on this host."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,12 @@ from tercet_common.secret import LOOPBACK
 _ROOT = Path("/")
 
 
+def configure(address: str, ports: range) -> None:
+    """The user's own variables win."""
+    for variable, value in environment(address, ports).items():
+        os.environ.setdefault(variable, value)
+
+
 def environment(address: str, ports: range) -> dict[str, str]:
     """UCX picks the best transport for each peer among these devices, shared memory and CUDA IPC (NVLink or PCIe).
 
@@ -18,6 +25,8 @@ def environment(address: str, ports: range) -> dict[str, str]:
     """
     devices = ["lo"] if address in LOOPBACK else [*rdma_ports(), *interfaces(address)]
     variables = {"UCX_NET_DEVICES": ",".join(devices)} if devices else {}
+    if any(_ROOT.glob("dev/nvidia[0-9]*")):  # without NVLink, UCX would otherwise read a neighbouring GPU over TCP
+        variables["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
     if ":" in address:
         variables["UCX_TCP_AF_PRIO"] = "inet6,inet"
     return variables if ports == ANY_PORT else variables | {"UCX_TCP_PORT_RANGE": f"{ports[0]}-{ports[-1]}"}

@@ -18,13 +18,15 @@ def status(
         workers, model = client.workers(), client.model()
     inputs = "text and images" if model.takes_images else "text"
     console.print(flags.printable(f"{model.name}: {inputs}, up to {model.max_model_len} tokens"), soft_wrap=True)
-    table = Table(
-        "worker", "roles", "device", "state", "requests", "pages", "leases", "received", box=None, pad_edge=False
-    )
+    columns = ("worker", "roles", "host", "device", "state", "requests", "pages", "leases", "received", "over")
+    table = Table(*columns, box=None, pad_edge=False)
     for worker in workers:
         pages, received = f"{worker.pages_held}/{worker.pages_total}", decimal(worker.bytes_received)
-        cells = worker.id, worker.roles, worker.device, worker.state, worker.requests, pages, worker.leases, received
+        over = f"{worker.transport} {decimal(int(worker.bandwidth))}/s".strip() if worker.bandwidth else ""
+        place = worker.id, worker.roles, worker.host, worker.device
+        cells = *place, worker.state, worker.requests, pages, worker.leases, received, over
         table.add_row(*(flags.printable(str(cell)) for cell in cells))
+    console.width = max(console.width, console.measure(table, options=console.options.update_width(1000)).maximum)
     console.print(table)
     ready = "".join(worker.roles for worker in workers if worker.state == "ready")
     needed = ["encoder"] * model.takes_images + ["prefill", "decode"]
