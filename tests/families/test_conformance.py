@@ -53,6 +53,9 @@ SETUPS = [
     split("qwen3_vl_moe_published", "e,pd"),
     split("nvila", chunk=23),
     split("hyperclovax_seed", "ep,d"),
+    split("nemotron_h_published", "p,d", chunk=19),
+    split("qwen3_5_text", "p,d", chunk=19),
+    split("qwen3_5_moe_published", "e,pd", chunk=19, cuda_graphs=True),
     split("bart"),
     split("mbart", "epd"),
     split("t5"),
@@ -71,6 +74,8 @@ def requests_for(model):
         request(tokens(WINDOW - 4), width=3, max_tokens=WINDOW + 6, stops=ENDLESS),
         request("A question, as a chat.", width=4),
     ]
+    if model.startswith(("nemotron", "qwen3_5")):  # a shorter prompt leaves no snapshot of its recurrent state
+        asked.append(request(tokens(270), max_tokens=3, stops=ENDLESS))
     if reference(model).processor:
         asked += [
             request(WIDE, TALL, "side by side", max_tokens=10, stops=ENDLESS),
