@@ -208,8 +208,7 @@ class Ticket:
             job = pb.Job()
             job.CopyFrom(original)
             self._journal.resume(job, dispatcher.facts.model)
-            caching = dispatcher.settings.prefix_cache and not dispatcher.facts.state_pages
-            route, tokens = placement.choose_route(options, job.prompt, caching)
+            route, tokens = placement.choose_route(options, job.prompt, dispatcher.settings.prefix_cache)
             (self.attempt or self._open_attempt()).start(route, job, tokens)
             self.timeline.enter(Stage.QUEUE, "decode", route.decode)
         elif encoder:  # its partners have gone since it was chosen
