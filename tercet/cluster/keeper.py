@@ -112,8 +112,9 @@ class Keeper:
         settings = self._settings
         address = await self._find_head() if settings.ray_address else settings.node_address or "127.0.0.1"
         self._health = Health()
+        borrows = self._charter.service == "serve" and bool(settings.ray_address)
         async with asyncio.timeout(_JOIN_SECONDS):
-            node = await asyncio.to_thread(start_node, settings, self._home, address, self._tag)
+            node = await asyncio.to_thread(start_node, settings, self._home, address, self._tag, borrows)
             free = await asyncio.to_thread(ray.available_resources)
         self._own = psutil.Process().children()
         if not secret.read():

@@ -49,7 +49,7 @@ def ray_environment(home: Path, shared_secret: str) -> dict[str, str]:
     }
 
 
-def start_node(settings: Settings, home: Path, address: str, resource: str) -> Any:
+def start_node(settings: Settings, home: Path, address: str, resource: str, forward_logs: bool) -> Any:
     """Start the node, which alone has `resource`, and make this process its driver."""
     import ray
     from ray._private.node import Node
@@ -83,4 +83,6 @@ def start_node(settings: Settings, home: Path, address: str, resource: str) -> A
     ray.init(
         node.gcs_address, namespace="tercet", logging_level=logging.ERROR, _node_ip_address=address, _temp_dir=str(home)
     )
+    if not forward_logs:  # under a new head, the threads that poll for other nodes' logs would spin
+        ray._private.worker.global_worker.threads_stopped.set()
     return node
