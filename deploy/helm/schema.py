@@ -14,8 +14,13 @@ SET_BY_CHART = {
     *("host", "port", "grpc_port", "ray_address", "ray_port", "node_address", "internal_ports", "probe_port"),
 }
 OF_A_POOL = {
-    *("tensor_parallel", "kv_cache_tokens", "prefill_chunk", "max_rows", "cuda_graphs", "drafts"),
-    *("freeze_timeout", "drain_timeout", "log_level"),
+    "tensor_parallel",
+    "kv_cache_tokens",
+    "prefill_chunk",
+    "cuda_graphs",
+    "drafts",
+    "drain_timeout",
+    "log_level",
 }
 """The settings in which one pool may differ from the rest of the cluster."""
 
