@@ -7,6 +7,7 @@ costs milliseconds, and none inherits the owner's threads or CUDA context. A thr
 import contextlib
 import ctypes
 import gc
+import logging
 import os
 import pickle
 import select
@@ -15,11 +16,11 @@ import socket
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
 
+from tercet_common import logs
 from tercet_common.errors import InternalError, TercetError
 
 _ENVIRONMENT = {
@@ -31,6 +32,7 @@ _ENVIRONMENT = {
 }
 _PR_SET_PDEATHSIG = 1
 _BROKEN = (OSError, EOFError, pickle.UnpicklingError)
+log = logging.getLogger(__name__)
 
 
 class _Channel:
@@ -194,7 +196,7 @@ def _attempt(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, 
     except TercetError as error:
         return None, error
     except Exception as error:
-        traceback.print_exc()
+        logs.fault(log, "a helper process failed", error)
         return None, InternalError(f"a helper process failed: {type(error).__name__}: {error}")
 
 
@@ -219,8 +221,8 @@ def _run_helper(function: Callable[..., Any], channel: _Channel, template: int) 
             channel.send(_attempt(function, channel.receive()))
     except _BROKEN:
         pass
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        logs.fault(log, "a helper process failed", error)
     os._exit(0)
 
 
@@ -251,6 +253,7 @@ def _run_template(owner: _Channel) -> None:
 
 if __name__ == "__main__":
     _die_with(int(sys.argv[2]))
+    logs.inherit("helper")
     # Signals to the whole process group are the owner's to handle: it may still have requests to drain.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
