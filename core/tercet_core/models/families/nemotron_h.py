@@ -1,6 +1,5 @@
 """Nemotron-H: each layer is one of Mamba-2, attention without positions, and an MLP with a squared ReLU."""
 
-import math
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from tercet_common.errors import StartError
 from tercet_core.kernels.recurrence import StateShape
 from tercet_core.models.blocks import Linear
 from tercet_core.models.decoder import MLP, LanguageModel, Mixer, SelfAttention, Traits, load_norm
-from tercet_core.models.family import Family
+from tercet_core.models.family import Family, check_config
 from tercet_core.models.recurrent import RecurrentMixer
 from tercet_core.models.weights import Weights
 
@@ -52,10 +51,9 @@ class NemotronH(Family):
         super().__init__(config)
         if "E" in text.hybrid_override_pattern:
             raise StartError("A Nemotron-H with layers of experts is not supported. Use a model without them.")
-        stated = {name: getattr(text, name) for name in _REQUIRED} | {"time_step_limit": tuple(text.time_step_limit)}
-        for name, value in (_REQUIRED | {"time_step_limit": (0, math.inf)}).items():
-            if stated[name] != value:
-                raise StartError(f"A Nemotron-H whose {name} is {stated[name]} is not supported; {value} is.")
+        check_config(text, "Nemotron-H", **{name: [value] for name, value in _REQUIRED.items()})
+        if text.time_step_limit[0] > 0 or text.time_step_limit[1] < 1e30:  # some configs write infinity so
+            raise StartError(f"A Nemotron-H with a time_step_limit of {text.time_step_limit} is not supported.")
 
     def decoder(self, weights: Weights) -> LanguageModel:
         weights.skip_all(r"mtp\.")
