@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from tercet_core.batch import Run, Span, Token
+from tercet_core.lanes import Meter
 from tercet_core.models.vision import Picture
 from tercet_core.pages import PAGE, Pages
 from tercet_core.transfer import TransferError
@@ -139,6 +140,7 @@ class Helpers:
     def __init__(self, world, pools):
         self._world, self._pools, self._peers = world, pools, set()
         self.pending = []
+        self.meter = Meter()
 
     def submit(self, data, *_, timeout):
         layout = pb.ImageLayout(hash=data, tokens=[IMAGE] * data[0], embeddings=data[0], placeholder=IMAGE)
