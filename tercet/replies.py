@@ -61,11 +61,12 @@ class Reply(Generic[T]):
     choices: list[Choice[T]]
     usage: pb.Usage
     prompt_logprobs: Sequence[pb.Logprob]
+    timings: Sequence[pb.Timing]
 
     @classmethod
     def of(cls, response: pb.GenerateResponse, schema: Any) -> "Reply[Any]":
         choices = [Choice.of(choice, schema) for choice in response.choices]
-        return cls(response.request_id, choices, response.usage, response.prompt_logprobs)
+        return cls(response.request_id, choices, response.usage, response.prompt_logprobs, response.timings)
 
     @property
     def text(self) -> str:

@@ -1,4 +1,4 @@
-"""OpenTelemetry for a gateway or a router. Without `otlp_endpoint` nothing is recorded, and the SDK is not loaded."""
+"""OpenTelemetry. Without `otlp_endpoint` nothing is recorded, and the SDK is not loaded."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING

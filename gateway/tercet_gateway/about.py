@@ -50,7 +50,9 @@ async def model(fields: Json, exchange: Exchange) -> Json:
         "created": _STARTED,
         "owned_by": "tercet",
         "max_model_len": served.max_model_len,
+        "takes_chats": served.takes_chats,
         "takes_images": served.takes_images,
+        "takes_videos": served.takes_videos,
     }
 
 

@@ -70,7 +70,7 @@ class _Writer:
         return (
             {"choices": choices, "usage": replies.usage_of([response.usage])}
             | self._prompt(response)
-            | _timings(response)
+            | replies.timings_of(response)
         )
 
     def _choice(self, choice: pb.Choice) -> Json:
@@ -109,7 +109,7 @@ class _Writer:
                 events += chunks.choice(extras.finish(choice, piece), response)
             if events:
                 yield events
-        yield chunks.end([response.usage], _timings(response))
+        yield chunks.end([response.usage], replies.timings_of(response))
 
     def _prompt(self, response: pb.GenerateResponse) -> Json:
         """What was asked about the prompt."""
@@ -124,10 +124,6 @@ class _Writer:
 
     def _logprobs(self, choice: pb.Choice) -> Json:
         return {"content": replies.token_logprobs(choice.logprobs, self._extras.as_ids), "refusal": None}
-
-
-def _timings(response: pb.GenerateResponse) -> Json:
-    return {"timings": [replies.fields_of(timing) for timing in response.timings]} if response.timings else {}
 
 
 def _call(call: pb.ToolCall) -> Json:

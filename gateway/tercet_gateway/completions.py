@@ -23,6 +23,7 @@ class CompletionBody(Body, total=False):
     prompt: Required[str | Many[TokenId] | Many[str] | Many[Many[TokenId]]]
     echo: bool
     logprobs: Count
+    return_timings: bool
     suffix: Literal[""]
 
 
@@ -40,7 +41,10 @@ async def completion(fields: Json, exchange: Exchange) -> Json | Events:
         if body.get("echo") and "prompt_logprobs" not in body:
             shared.prompt_logprobs = body["logprobs"]
             exchange.field_names["prompt_logprobs"] = "logprobs"
+    shared.timings = body.get("return_timings", False)
     requests = _requests(shared, body["prompt"], exchange.settings)
+    if shared.timings and len(requests) > 1:
+        raise refusal("return_timings", "needs a single prompt.")
     writers = [_Writer(body, number * body.get("n", 1)) for number in range(len(requests))]
     head = replies.envelope("text_completion", f"cmpl-{shared.request_id}", exchange)
 
@@ -52,7 +56,9 @@ async def completion(fields: Json, exchange: Exchange) -> Json | Events:
 
     responses = await gather(exchange.generate(request) for request in requests)
     head["choices"] = [choice for writer, whole in zip(writers, responses, strict=True) for choice in writer.add(whole)]
-    return head | {"usage": replies.usage_of(response.usage for response in responses)}
+    return (
+        head | {"usage": replies.usage_of(response.usage for response in responses)} | replies.timings_of(responses[0])
+    )
 
 
 def _requests(shared: pb.GenerateRequest, given: Any, settings: Settings) -> list[pb.GenerateRequest]:
@@ -84,13 +90,13 @@ class _Writer:
         self._prompt = pb.GenerateResponse()
         self._begun: set[int] = set()
         self._offsets: Counter[int] = Counter()
-        self.usage = pb.Usage()
+        self.last = pb.GenerateResponse()
 
     async def events(self, stream: Stream, chunks: replies.Chunks) -> Events:
         async for response in stream:
             if choices := self.add(response):
                 yield b"".join([chunks.choice(choice, response) for choice in choices])
-        self.usage = response.usage
+        self.last = response
 
     def add(self, response: pb.GenerateResponse) -> list[Json]:
         if self._with_prompt and not self._begun:
@@ -187,4 +193,4 @@ async def _merge(sources: list[Events], exchange: Exchange) -> Events:
 async def _then_end(events: Events, writers: list[_Writer], chunks: replies.Chunks) -> Events:
     async for event in events:
         yield event
-    yield chunks.end(writer.usage for writer in writers)
+    yield chunks.end([writer.last.usage for writer in writers], replies.timings_of(writers[0].last))

@@ -36,8 +36,8 @@ class Chunks:
             return b"%b,%b\n\n" % (self._head, orjson.dumps(fields)[1:])
         return b"%b%b]}\n\n" % (self._start, orjson.dumps(choice))
 
-    def end(self, usages: Iterable[pb.Usage], more: Json | None = None) -> bytes:
-        fields = ({"usage": usage_of(usages)} if self._with_usage else {}) | (more or {})
+    def end(self, usages: Iterable[pb.Usage], more: Json) -> bytes:
+        fields = ({"usage": usage_of(usages)} if self._with_usage else {}) | more
         last = b'%b,"choices":[],%b\n\n' % (self._head, orjson.dumps(fields)[1:]) if fields else b""
         return last + b"data: [DONE]\n\n"
 
@@ -66,6 +66,10 @@ class Extras:
 def fields_of(message: Message) -> Json:
     """Of a message of scalars, the unset ones included."""
     return {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name}
+
+
+def timings_of(response: pb.GenerateResponse) -> Json:
+    return {"timings": [fields_of(timing) for timing in response.timings]} if response.timings else {}
 
 
 def usage_of(usages: Iterable[pb.Usage]) -> Json:

@@ -369,20 +369,22 @@ class GetModelRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "max_model_len", "takes_images", "default_sampling", "encoder_decoder", "takes_videos")
+    __slots__ = ("name", "max_model_len", "takes_images", "default_sampling", "encoder_decoder", "takes_videos", "takes_chats")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
     TAKES_VIDEOS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_CHATS_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_model_len: int
     takes_images: bool
     default_sampling: Sampling
     encoder_decoder: bool
     takes_videos: bool
-    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., takes_images: _Optional[bool] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., encoder_decoder: _Optional[bool] = ..., takes_videos: _Optional[bool] = ...) -> None: ...
+    takes_chats: bool
+    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., takes_images: _Optional[bool] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., encoder_decoder: _Optional[bool] = ..., takes_videos: _Optional[bool] = ..., takes_chats: _Optional[bool] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
     __slots__ = ()

@@ -43,6 +43,7 @@ class Generator:
         self._facts = facts
         self._tokenizer = tokenizer
         self._dispatcher = dispatcher
+        self._takes_chats = template is not None or facts.encoder_decoder
         self._prompts = Prompts(settings, facts, tokenizer, template)
         self._jobs = JobBuilder(settings, facts, tokenizer.spellings)
         tokenizer.vocabulary.widen(facts.vocabulary)
@@ -53,6 +54,7 @@ class Generator:
             max_model_len=self._facts.max_model_len,
             takes_images=self._facts.HasField("image_marker"),
             takes_videos=self._facts.HasField("video_marker"),
+            takes_chats=self._takes_chats,
             encoder_decoder=self._facts.encoder_decoder,
         )
         if self._settings.generation_config == "model":

@@ -59,7 +59,7 @@ def joined(responses):
 
 class Router(inference_pb2_grpc.InferenceServicer):
     def __init__(self, certificate=None):
-        self.model = api.Model(name="org/model", max_model_len=99, takes_images=True)
+        self.model = api.Model(name="org/model", max_model_len=99, takes_images=True, takes_chats=True)
         self.health = health.HealthServicer()
         self.server = grpc.server(ThreadPoolExecutor(32), options=[("grpc.max_receive_message_length", 1 << 23)])
         inference_pb2_grpc.add_InferenceServicer_to_server(self, self.server)

@@ -45,13 +45,16 @@ def test_only_a_router_of_its_own_is_in_a_gateways_metrics_and_they_outlast_it(r
 
 
 @pytest.mark.parametrize("usage", [False, True])
-def test_timings_come_when_asked_for_and_in_a_streams_last_chunk(gateway, router, usage):
+@pytest.mark.parametrize("method", ["chat", "complete"])
+def test_timings_come_when_asked_for_and_in_a_streams_last_chunk(gateway, router, method, usage):
+    ask = getattr(gateway, method)
     timing = {"stage": "queue", "start": 0.0, "seconds": 0.5, "worker": "", "attempt": 0, "bytes": 0}
-    assert "timings" not in gateway.chat().json and not router.request.timings
+    assert "timings" not in ask().json and not router.request.timings
     router.last.timings.append(api.Timing(**timing))
-    assert gateway.chat(return_timings=True).json["timings"] == [timing] and router.request.timings
-    last = gateway.chat(return_timings=True, stream=True, stream_options={"include_usage": usage}).events[-1]
+    assert ask(return_timings=True).json["timings"] == [timing] and router.request.timings
+    last = ask(return_timings=True, stream=True, stream_options={"include_usage": usage}).events[-1]
     assert (last["timings"], last["choices"], "usage" in last) == ([timing], [], usage)
+    assert gateway.complete(prompt=["a", "b"], return_timings=True).error["param"] == "return_timings"
 
 
 @pytest.mark.parametrize(

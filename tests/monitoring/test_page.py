@@ -114,6 +114,23 @@ def test_a_fault_is_named_and_stop_cancels_the_request(page, router):
     assert router.cancelled.acquire(timeout=60) and not alert.count()
 
 
+def test_the_playground_offers_what_the_model_takes(browser, router):
+    router.model.takes_videos = True
+    with start_gateway(router) as gateway, visit(browser, gateway.url) as page:
+        expect(page.locator("#drop")).to_contain_text("or a video")
+        page.get_by_label("Image").set_input_files({"name": "a.mp4", "mimeType": "video/mp4", "buffer": b"frames"})
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("#answers .text")).to_have_text("Hi there")
+        assert router.request.chat.messages[0].content[0].video.data == b"frames"
+    router.model = api.Model(name="plain")
+    with start_gateway(router) as gateway, visit(browser, gateway.url) as page:
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        page.get_by_label("Prompt").fill("Once")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("#answers .text")).to_have_text("Hi there")
+        assert router.request.prompt == "Once" and page.locator("#drop").is_hidden()
+
+
 def test_the_page_shows_nothing_without_the_key_and_keeps_it_out_of_addresses_and_cookies(browser, router):
     with start_gateway(router, api_key="sesame") as gateway, visit(browser, gateway.url) as page:
         page.get_by_label("API key").fill("wrong")

@@ -1,40 +1,57 @@
-// Sends one chat request, and shows its answers as they stream in.
+// Sends one request, and shows its answers as they stream in.
 
 import { Refusal, stream } from "./api.js";
 import { bar, byId, count, element } from "./dom.js";
 import { showTimeline } from "./timeline.js";
 
-const NO_FILE = byId("file-name").textContent;
-let image = null; // the promise of a data URL
+let model = { takes_chats: true }; // until the server has said
+let attached = null; // the promise of a file's data URL and kind
 let running = null;
 
-export function startPlayground(model) {
-  byId("picture").hidden = !model.takes_images;
-  if (!model.takes_images) byId("prompt").defaultValue = "Which animal purrs, and does it live indoors?";
+const invitation = () => `Choose, drop or paste an image${model.takes_videos ? " or a video" : ""}`;
+
+export function startPlayground(served) {
+  model = served;
+  byId("picture").hidden = !(model.takes_images && model.takes_chats);
+  byId("file-name").textContent = invitation();
+  if (model.takes_videos) byId("file").accept += ",video/*";
+  if (byId("picture").hidden) byId("prompt").defaultValue = "Which animal purrs, and does it live indoors?";
 }
 
 function choose(file) {
   if (byId("picture").hidden) return;
-  image = file && new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), {
-      onload: () => resolve(reader.result),
-      onerror: () => reject(new Refusal(`${file.name} cannot be read.`)),
-    });
-    reader.readAsDataURL(file);
-  });
-  byId("file-name").textContent = file?.name ?? NO_FILE;
+  attached = file && read(file).then((url) => ({ url, kind: file.type.startsWith("video/") ? "video_url" : "image_url" }));
+  byId("file-name").textContent = file?.name ?? invitation();
   byId("image-options").hidden = !file;
   byId("preview").hidden = true; // until it loads: the server reads formats that a browser does not
-  image?.then((url) => (byId("preview").src = url), showFailure);
+  attached?.then(({ url, kind }) => kind === "image_url" && (byId("preview").src = url), showFailure);
   byId("file").value = "";
 }
 
+function read(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Refusal(`${file.name} cannot be read.`));
+    reader.readAsDataURL(file);
+  });
+}
+
+async function input() {
+  const text = byId("prompt").value;
+  if (!model.takes_chats) return { prompt: text };
+  const content = [{ type: "text", text }];
+  if (attached) {
+    const { url, kind } = await attached;
+    content.unshift({ type: kind, [kind]: { url, detail: byId("low").checked ? "low" : "auto" } });
+  }
+  return { messages: [{ role: "user", content }] };
+}
+
 async function requestBody() {
-  const content = [{ type: "text", text: byId("prompt").value }];
-  if (image) content.unshift({ type: "image_url", image_url: { url: await image, detail: byId("low").checked ? "low" : "auto" } });
   const width = byId("width").valueAsNumber;
   const body = JSON.stringify({
-    messages: [{ role: "user", content }],
+    ...(await input()),
     max_tokens: byId("tokens").valueAsNumber,
     temperature: 0,
     ...(width > 1 && { use_beam_search: true, n: width }),
@@ -62,9 +79,9 @@ async function send() {
   try {
     const body = await requestBody();
     const began = performance.now();
-    for await (const chunk of stream("v1/chat/completions", body, running.signal)) {
-      byId("request").textContent = chunk.id.replace("chatcmpl-", "");
-      for (const { index, delta, score, finish_reason: finish } of chunk.choices) {
+    for await (const chunk of stream(model.takes_chats ? "v1/chat/completions" : "v1/completions", body, running.signal)) {
+      byId("request").textContent = chunk.id.replace(/^\w+-/, "");
+      for (const { index, text: piece, delta = { content: piece }, score, finish_reason: finish } of chunk.choices) {
         const { text = "", reasoning = "" } = answers[index] ?? {};
         answers[index] = { text: text + (delta.content ?? ""), reasoning: reasoning + (delta.reasoning ?? ""), score, finish };
       }
@@ -127,7 +144,7 @@ function takeFile(event, { files }) {
 }
 
 byId("file").addEventListener("change", (event) => takeFile(event, event.target));
-byId("preview").addEventListener("load", () => (byId("preview").hidden = !image));
+byId("preview").addEventListener("load", () => (byId("preview").hidden = !attached));
 byId("remove").addEventListener("click", () => choose(null));
 byId("stop").addEventListener("click", () => running.abort());
 byId("ask").addEventListener("submit", (event) => {
