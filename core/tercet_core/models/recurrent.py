@@ -5,29 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tercet_common.errors import StartError
 from tercet_core.kernels.gated_norm import gated_norm
 from tercet_core.kernels.linear import Norm
 from tercet_core.kernels.recurrence import Rule, StateShape
 from tercet_core.models.blocks import Linear
 from tercet_core.models.decoder import Step, Turns, load_norm
 from tercet_core.models.weights import Weights
+from tercet_core.parallel.shard import Shard
 
 
 class RecurrentMixer:
-    """A rank has the groups whose state lies with its KV heads."""
+    """A rank has the groups whose state lies with its KV heads. Ranks that hold the same KV head all advance that
+    state, and each projects a part of the result."""
 
     place = 0
 
     def __init__(self, config: Any, weights: Weights, name: str, whole: StateShape, conv_bias: bool = False) -> None:
         """`weights` are the layer's, with the mixer's under `name`."""
-        shard, hidden, own = weights.shard, config.hidden_size, weights.under(name)
-        if config.num_key_value_heads % shard.size:
-            raise StartError(
-                f"Recurrent state is split by KV head, and the model has {config.num_key_value_heads}. "
-                "Use a tensor-parallel size that divides that.",
-                "tensor_parallel",
-            )
+        ranks, hidden, own = weights.shard, config.hidden_size, weights.under(name)
+        copies = max(ranks.size // config.num_key_value_heads, 1)
+        shard = Shard(ranks.number // copies, ranks.size // copies)
         heads, keys, values = (
             shard.cut(whole.groups, each, "groups of recurrent heads")
             for each in (whole.heads, whole.keys, whole.heads * whole.values)
@@ -54,7 +51,9 @@ class RecurrentMixer:
         self._in = Linear.load(
             own.changed(regroup), hidden, apart if shape.delta else {"in_proj": values + channels + heads}
         )
-        self._out = Linear.load(own, values, {"out_proj": hidden})
+        projected = ranks.cut(whole.groups * whole.heads, whole.values, "recurrent heads")
+        self._out = Linear.load(own, projected, {"out_proj": hidden})
+        self._columns = slice(ranks.number % copies * int(projected), (ranks.number % copies + 1) * int(projected))
 
         exact = weights.under(name)
         exact.dtype = torch.float32  # a rounded rate is wrong again at every token
@@ -75,7 +74,7 @@ class RecurrentMixer:
         assert step.recurrence
         gates, inputs, steps = self._in(x, self._before).split(self._widths, dim=1)
         y = step.recurrence(inputs, steps, self._rule, self.place)
-        return gated_norm(y, gates, self._norm, gate_first=not self._shape.delta)
+        return gated_norm(y, gates, self._norm, gate_first=not self._shape.delta)[:, self._columns]
 
     def add_to(self, x: Tensor, mixed: Tensor) -> Tensor:
         return self._out.add_to(x, mixed)

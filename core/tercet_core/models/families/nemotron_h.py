@@ -12,12 +12,12 @@ from tercet_core.models.family import Family, check_config
 from tercet_core.models.recurrent import RecurrentMixer
 from tercet_core.models.weights import Weights
 
-_REQUIRED = {
-    "mamba_hidden_act": "silu",
-    "mlp_hidden_act": "relu2",
-    "use_bias": False,
-    "attention_bias": False,
-    "sliding_window": None,
+_SERVED: dict[str, list[Any]] = {
+    "mamba_hidden_act": ["silu"],
+    "mlp_hidden_act": ["relu2"],
+    "use_bias": [False],
+    "attention_bias": [False],
+    "sliding_window": [None],
 }
 
 
@@ -51,7 +51,7 @@ class NemotronH(Family):
         super().__init__(config)
         if "E" in text.hybrid_override_pattern:
             raise StartError("A Nemotron-H with layers of experts is not supported. Use a model without them.")
-        check_config(text, "Nemotron-H", **{name: [value] for name, value in _REQUIRED.items()})
+        check_config(text, "Nemotron-H", **_SERVED)
         if text.time_step_limit[0] > 0 or text.time_step_limit[1] < 1e30:  # some configs write infinity so
             raise StartError(f"A Nemotron-H with a time_step_limit of {text.time_step_limit} is not supported.")
 
