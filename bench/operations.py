@@ -1,4 +1,4 @@
-"""Figures for overload, caches and recovery: `python -m bench.operations overload|caches|recovery`."""
+"""Figures for overload, caches, drafts and recovery: `python -m bench.operations MEASURE`."""
 
 import argparse
 import asyncio
@@ -17,6 +17,7 @@ import aiohttp
 import numpy as np
 import psutil
 
+from tercet.bench.articles import article
 from tercet.bench.load import RefusedError, connect, drive, send
 from tercet.bench.workloads import SERVED_NAME, Request, Workload, make_requests
 from tercet.cluster import Cluster
@@ -103,6 +104,29 @@ async def caches(http: aiohttp.ClientSession, rng: np.random.Generator) -> Figur
     return figures
 
 
+async def drafts(http: aiohttp.ClientSession, rng: np.random.Generator) -> Figures:
+    """Tokens a second of lone greedy requests that copy, that fill in a schema, and that do neither."""
+    fields = ("customer_full_name", "delivery_street_address", "preferred_contact_method", "order_reference_number")
+    schema = {"type": "object", "properties": {key: {"type": "string", "maxLength": 20} for key in fields}}
+    kinds: dict[str, tuple[str, dict[str, Any]]] = {
+        "copy": ("Repeat this text word for word:\n\n{}", {}),
+        "schema": (
+            "Make up an order from this: {:.80}",
+            {"structured_outputs": {"json": schema | {"required": fields}}},
+        ),
+        "free": ("Write a story that starts like this: {:.80}", {}),
+    }
+    figures = {}
+    for kind, (question, more) in kinds.items():
+        replies = []
+        for _ in range(1 + _RUNS):  # the first compiles the grammar
+            messages = [{"role": "user", "content": question.format(article(100, rng))}]
+            body = {"model": SERVED_NAME, "messages": messages, "temperature": 0, "max_tokens": 96} | more
+            replies.append(await send(http, Request("/v1/chat/completions", json.dumps(body).encode())))
+        figures[f"{kind}_tokens_per_s"] = median(reply.tokens / reply.seconds for reply in replies[1:])
+    return figures
+
+
 async def recovery(http: aiohttp.ClientSession, rng: np.random.Generator) -> Figures:
     """The longest gap in a stream whose decode worker is killed, beside the time that its prompt first took."""
     work = Workload(prompt=256, output=96, clients=1, requests=2)
@@ -121,6 +145,8 @@ async def recovery(http: aiohttp.ClientSession, rng: np.random.Generator) -> Fig
 _MEASURES: dict[str, tuple[Callable[..., Awaitable[Figures]], dict[str, Any]]] = {
     "overload": (overload, {"model": _TEXT_MODEL, "max_requests": _QUEUE}),
     "caches": (caches, {"model": _VISION_MODEL}),
+    "drafts": (drafts, {"model": _TEXT_MODEL}),
+    "no-drafts": (drafts, {"model": _TEXT_MODEL, "drafts": False}),
     "recovery": (recovery, {"model": _TEXT_MODEL, "workers": "p,2d"}),
 }
 

@@ -54,7 +54,7 @@ def vllm(python: str, scale: str, model: str, works: Collection[Workload]) -> Co
 
 def _shared(scale: str, works: Collection[Workload]) -> list[str]:
     """The flags that both servers spell alike."""
-    length = max(16384 if scale == "gpu" else 4096, *(work.prompt + work.output for work in works))
+    length = max(16384 if scale == "gpu" else 4096, *(work.common + work.prompt + work.output for work in works))
     weights = ["--load-format", "dummy"] if scale == "gpu" else ["--dtype", "float32"]
     context = [] if any(work.summary for work in works) else ["--max-model-len", str(length)]
     return ["--served-model-name", SERVED_NAME, "--host", "127.0.0.1", *context, *weights]

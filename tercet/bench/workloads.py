@@ -29,6 +29,7 @@ class Workload:
     output: int  # tokens a sequence
     clients: int
     requests: int
+    common: int = 0  # further tokens, with which every prompt starts
     beams: int = 1
     samples: int = 1
     images: int = 0
@@ -64,6 +65,7 @@ SCALES = {
         "prefill": Workload(8192, 1, 1, 5),
         "free": Workload(128, 128, 128, 256),
         "json": Workload(128, 128, 128, 256, guided=True),
+        "common": Workload(64, 128, 128, 256, common=4096),
         "samples16": Workload(4096, 128, 8, 16, samples=16),
         "image": Workload(32, 64, 32, 96, images=1, side=1024),
         "mixed": Workload(128, 512, 16, 16, beside=Workload(32, 8, 2, 40, images=4, side=1024)),
@@ -79,6 +81,7 @@ SCALES = {
         "prefill": Workload(1024, 1, 1, 3),
         "free": Workload(64, 32, 8, 8),
         "json": Workload(64, 32, 8, 8, guided=True),
+        "common": Workload(16, 32, 16, 16, common=1024),
         "samples16": Workload(512, 32, 1, 1, samples=16),
         "beam4": Workload(256, 32, 4, 4, beams=4),
         "beam4_json": Workload(256, 32, 4, 4, beams=4, guided=True),
@@ -127,7 +130,7 @@ class Request(NamedTuple):
 
 
 def make_requests(work: Workload | None, rng: np.random.Generator, model: str = SERVED_NAME) -> list[Request]:
-    """Every prompt and image is new, so that no cache answers for the server."""
+    """Every prompt and image is new but for its `common` start, so that no cache answers for the server."""
     return [_request(work, rng, model) for _ in range(work.requests)] if work else []
 
 
@@ -143,7 +146,7 @@ def _request(work: Workload, rng: np.random.Generator, model: str) -> Request:
         body |= {"prompt": article(work.prompt, rng), "best_of": work.beams, "n": 1, "ignore_eos": False}
         return Request("/v1/completions", json.dumps(body | {"min_tokens": work.output - 1}).encode())
     if not work.images:
-        body["prompt"] = rng.integers(1000, 30000, work.prompt).tolist()
+        body["prompt"] = [*range(1000, 1000 + work.common), *rng.integers(1000, 30000, work.prompt).tolist()]
         return Request("/v1/completions", json.dumps(body).encode())
     if work.one_tile:
         body["mm_processor_kwargs"] = {"do_image_splitting": False}
