@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from tercet_core.batch import Batch, Chunk, Token
+from tercet_core.batch import Batch, Chunk, Span, Token
 from tercet_core.devices import runs_triton
 from tercet_core.kernels import fp8, linear, pointwise, rotary, sampling, scores
-from tercet_core.kernels.attention import Heads, Reach, TorchAttention
+from tercet_core.kernels.attention import Heads, Reach
+from tercet_core.kernels.attention_cpu import CpuAttention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
 from tercet_core.pages import PAGE
 
@@ -90,6 +91,12 @@ def mixed_batch(rng, slots):
         parents += chosen.tolist()
         for row in range(rows):
             seen.append(np.r_[prompt, tails[chosen[row] if forks else row, :-1], tails[row, -1]])
+    common = take(200)
+    for shared, rest in [(200, 90), (150, 1), (160, 0), (200, 3), (170, 40), (100, 70), (200, 2), (200, 0)]:
+        prompt, tails = np.r_[common[:shared], take(rest)], take(1, 2)
+        batch.add_group(prompt, tails, 0, [0], False)
+        parents.append(0)
+        seen.append(np.r_[prompt, tails[0]])
     for count, keys in [(1, 1), (7, 200), (140, 170)]:
         prompt, reach, nothing = take(keys), np.arange(keys - count, keys), np.zeros(0, np.int32)
         reach[2:6] = reach[2:6][-1:]  # a span that attends both ways
@@ -107,6 +114,7 @@ def mixed_batch(rng, slots):
         (Heads(3, 1, 24), 20, 0, None),
         (Heads(2, 2, 16), None, 1, None),
         (Heads(2, 1, 48), None, 0, fp8.FP8),
+        (Heads(40, 1, 16), None, 0, torch.bfloat16),
     ],
 )
 def test_group_attention_equals_dense_attention_over_each_rows_true_history(dtype, heads, window, biased, stored):
@@ -117,6 +125,7 @@ def test_group_attention_equals_dense_attention_over_each_rows_true_history(dtyp
     reach = Reach(heads.size**-0.5, window, torch.randn(heads.queries, 9) if biased else None)
     (layout,) = batch.layouts(cross=False)
 
+    assert layout.spans[layout.spans[:, Span.KEYS] == 150, Span.QUERIES].max() == 5  # lone rows with a common start
     wanted, exact = [], pool.double()
     for token, slots in enumerate(seen):
         pairs = exact[slots // PAGE, :, 1, slots % PAGE].repeat_interleave(heads.queries // heads.kv, dim=1)
@@ -126,7 +135,7 @@ def test_group_attention_equals_dense_attention_over_each_rows_true_history(dtyp
         weights[:, distance >= (window or 1 << 30)] = -torch.inf
         wanted.append(torch.einsum("hk,khd->hd", weights.softmax(1), pairs[:, :, 1]).flatten())
     wanted = torch.stack(wanted)
-    assert_close(TorchAttention(layout, parents, heads, pool[:, :, 1])(rotated, pool[:, :, 1], reach), wanted)
+    assert_close(CpuAttention(layout, parents, heads)(rotated, pool[:, :, 1], reach), wanted)
 
     tiling = Tiling(heads, dtype, DEVICE)
     tiles, parts = tiling.cut(layout)

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from tercet_core.batch import Batch, Chunk
-from tercet_core.kernels.attention import Heads, Reach, TorchAttention
+from tercet_core.kernels.attention import Heads, Reach
+from tercet_core.kernels.attention_cpu import CpuAttention, dense_attention
 from tercet_core.kernels.cpu import packed_product
 from tercet_core.pages import PAGE
 
@@ -31,7 +32,7 @@ def test_long_chunks_beside_beams_equal_dense_causal_attention():
         reach[70:250] = reach[249]  # an image that attends both ways, across the edge of a tile
         batch.add_chunk(Chunk(reach, reach[None], reach, own, nothing, nothing, 1))
     queries = torch.randn(batch.size, heads.queries, heads.size)
-    attention = TorchAttention(*batch.layouts(cross=False), torch.zeros(batch.size, dtype=torch.int32), heads, pool)
+    attention = CpuAttention(*batch.layouts(cross=False), torch.zeros(batch.size, dtype=torch.int32), heads)
     sizes = [3, *(count for count, _ in chunks)]
     results = attention(queries, pool, Reach(0.25)).split(sizes)
     for got, q, own, reach in zip(results[1:], queries.split(sizes)[1:], slots, reaches, strict=True):
@@ -39,3 +40,12 @@ def test_long_chunks_beside_beams_equal_dense_causal_attention():
         hidden = torch.from_numpy(np.arange(len(own)) > reach[:, None])
         weights = (torch.einsum("qhd,khd->hqk", q, k) * 0.25).masked_fill(hidden, -torch.inf).softmax(2)
         torch.testing.assert_close(got, torch.einsum("hqk,khd->qhd", weights, v).flatten(1))
+
+
+@pytest.mark.parametrize(("runs", "length", "heads", "size"), [(1, 1, 1, 2), (3, 37, 2, 10), (2, 130, 3, 72)])
+def test_dense_attention_equals_torchs_at_any_size(runs, length, heads, size):
+    torch.manual_seed(0)
+    q, k, v = (5 * torch.randn(runs * length, 3 * heads, size)).chunk(3, dim=1)
+    apart = (part.double().unflatten(0, (runs, length)).transpose(1, 2) for part in (q, k, v))
+    wanted = torch.nn.functional.scaled_dot_product_attention(*apart).transpose(1, 2).reshape(runs * length, -1)
+    torch.testing.assert_close(dense_attention(q, k, v, length).double(), wanted, atol=5e-4, rtol=0)

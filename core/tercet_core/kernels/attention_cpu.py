@@ -176,8 +176,10 @@ def _tile(call: Any, state: Any, tile: Any, kv_head: int, first_row: int) -> Non
 
     for place in range((size + SUMS) * lanes):
         q[place] = result[place] = 0
+    tokens, earliest = pointer(call.tokens, np.int32), 1 << 30
     for lane in range(rows):
         token, head = start + (first_row + lane) // group, kv_head * group + (first_row + lane) % group
+        earliest = min(earliest, tokens[token * _TOKEN_COLUMNS + _INDEX])
         query = pointer(call.queries, np.float32) + token * call.query_stride + head * size
         row = token * call.query_heads + head
         state[lane], state[WIDE + lane] = (lse[row], 1.0) if goes_on else (np.float32(_LEAST), 0.0)
@@ -186,14 +188,14 @@ def _tile(call: Any, state: Any, tile: Any, kv_head: int, first_row: int) -> Non
         for column in range(size if goes_on else 0):
             result[column * lanes + lane] = out[row * size + column]
 
-    leader = pointer(call.tokens, np.int32) + start * _TOKEN_COLUMNS
-    for step in range(max(leader[_INDEX] - first - call.window + 1, 0), keys, _KEYS):
+    reach = tokens[start * _TOKEN_COLUMNS + _REACH]
+    for step in range(max(earliest - first - call.window + 1, 0), keys, _KEYS):
         count = min(keys - step, _KEYS)
         if lanes == NARROW:
             _score(call, tile, kv_head, step, count, q, pairs, scores, NARROW)
         else:
             _score(call, tile, kv_head, step, count, q, pairs, scores, WIDE)
-        if first + step + count > leader[_REACH] + 1 or call.window < 1 << 30 or call.distances:
+        if first + step + count > reach + 1 or call.window < 1 << 30 or call.distances:
             for lane in range(rows):
                 token, head = start + (first_row + lane) // group, kv_head * group + (first_row + lane) % group
                 _weigh(call, scores + lane, lanes, token, head, first + step, count)

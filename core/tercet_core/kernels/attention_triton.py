@@ -182,7 +182,7 @@ def _attend(
     table += offset + fork * tl.load(parents + start)
     cache += kv_head.to(tl.int64) * HEAD_STRIDE
 
-    begin = tl.maximum(own_place - WINDOW + 1, 0) // KEYS * KEYS
+    begin = tl.maximum(tl.min(index) - WINDOW + 1, 0) // KEYS * KEYS
     plain = begin  # up to here every query sees every key, and no mask is needed
     if WINDOW == 1 << 30 and DISTANCES == 0 and ROWS > 16:
         plain = tl.maximum(tl.minimum(tl.load(leader + _REACH) - first, keys), 0) // KEYS * KEYS
