@@ -6,13 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from PIL.Image import Image
-from torch import Tensor
 
 from tercet_common.errors import StartError
-from tercet_core.devices import runs_triton
 from tercet_core.models import llava
 from tercet_core.models.blocks import LayerNorm, Linear
-from tercet_core.models.decoder import LanguageModel, Traits
+from tercet_core.models.decoder import LanguageModel, Traits, whole_norms
 from tercet_core.models.family import Family, VisionFamily, check_options
 from tercet_core.models.vision import Encoding, Normaliser, Picture, RMSNorm, TileEncoder, Tower, patches
 from tercet_core.models.weights import Weights
@@ -38,14 +36,7 @@ class Gemma3Text(Family):
         )
 
     def decoder(self, weights: Weights) -> LanguageModel:
-        return super().decoder(weights.changed(_whole_norms))
-
-
-def _whole_norms(name: str, weight: Tensor) -> Tensor:
-    """Gemma stores a norm's weight less one. The kernels take the sum in float32, which loses nothing."""
-    if not name.endswith("norm.weight"):
-        return weight
-    return (weight.float() if runs_triton(weight.device) else weight) + 1
+        return super().decoder(weights.changed(whole_norms))
 
 
 class Gemma3(Gemma3Text, VisionFamily):
@@ -84,7 +75,7 @@ class _Tower:
         self._encoder = TileEncoder(siglip, own, siglip.num_hidden_layers)
         self._norm = LayerNorm(own.under("post_layernorm"), hidden, eps)
         own.skip_all(r"head\.")
-        self._pooled_norm = RMSNorm(weights.changed(_whole_norms).under(f"{projector}.mm_soft_emb_norm"), hidden, eps)
+        self._pooled_norm = RMSNorm(weights.changed(whole_norms).under(f"{projector}.mm_soft_emb_norm"), hidden, eps)
         projection = weights.take(f"{projector}.mm_input_projection_weight", hidden, config.text_config.hidden_size)
         self._project = Linear(projection.T.contiguous())
 
