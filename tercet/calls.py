@@ -46,6 +46,7 @@ class TextOptions(Options, Formats, total=False):
     choices: Many[str]
     logprobs: Count
     request_id: str
+    timings: bool
 
 
 class TalkOptions(TextOptions, ChatOptions, ToolOptions, total=False):
@@ -100,6 +101,7 @@ def chat_request(messages: Messages, schema: Schema, options: ShowOptions) -> pb
 def _request(schema: Schema, options: TextOptions) -> pb.GenerateRequest:
     request = request_of(options)
     request.MergeFrom(pb.GenerateRequest(logprobs=options.get("logprobs"), request_id=options.get("request_id")))
+    request.timings = options.get("timings", False)
     if "beams" in options:
         request.beams.CopyFrom(beams_of(options, options["beams"]))
     elif beam_only := options.keys() & {"length_penalty", "early_stopping"}:

@@ -16,6 +16,7 @@ from typing_extensions import TypeVar
 
 from tercet.calls import Files, Messages, Pictures, ShowOptions, TalkOptions, TextOptions, chat_request, text_request
 from tercet.replies import Reply
+from tercet_common import traces
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
 from tercet_gateway.parsing import Json
@@ -62,7 +63,7 @@ class _Connection:
         raise NotImplementedError
 
     def _call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
-        return method(request, metadata=self._metadata, timeout=timeout)
+        return method(request, metadata=self._metadata + traces.onward(), timeout=timeout)
 
     @contextmanager
     def _streaming(self, request: pb.GenerateRequest, options: TextOptions) -> Iterator[Any]:
