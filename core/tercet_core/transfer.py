@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from nixl import _bindings as nixl
 
+from tercet_core.lanes import Meter
 from tercet_core.pieces import Leg, kv_legs, whole_pages
 from tercet_proto import workers_pb2 as pb
 
@@ -58,6 +59,7 @@ class Transfers:
         first_head: int = 0,
     ) -> None:
         """`name` is the worker's. The KV pool is [pages, this rank's KV heads, ...]."""
+        self.meter = Meter()
         self._pools = pools
         self._stamps = stamps
         self._rank, self._first_head = rank, first_head
@@ -214,6 +216,7 @@ class Transfers:
         if isinstance(outcome, TransferError):
             read.done.set_exception(outcome)
         else:
+            self.meter.add(outcome, read.deadline - self._timeout)
             read.done.set_result(outcome)
 
 

@@ -14,6 +14,7 @@ import torch
 
 from tercet_common.port import Port
 from tercet_core.batch import Batch
+from tercet_core.lanes import LANES
 from tercet_core.runner import Runner
 from tercet_core.site import Role, Site
 from tercet_proto import inference_pb2 as api
@@ -186,6 +187,8 @@ class Worker:
             bytes_received=site.bytes_received,
             device=",".join(self._devices),
             ranks=len(self._devices),
+            transport=LANES.transport,
+            bandwidth=site.transfers.meter.bytes_a_second,
         )
         for router, told in self._told.items():
             if told != status:
