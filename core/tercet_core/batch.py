@@ -49,6 +49,7 @@ class Run(IntEnum):
 
 
 AXES = 3
+_WORTH_SHARING = 128
 
 
 @dataclass(slots=True)
@@ -204,7 +205,7 @@ class Batch:
         tokens[:, Token.POSITION : Token.POSITION + AXES] = position[:, None]
         starts = np.where(forks, offsets + prompt, own)
         tails = _spans(np.arange(len(tokens)), 1, starts, length, prompt, forks * length, 1)
-        return [shared, tails[(rows > 1) | (not joined)]]
+        return [*(_share_prefixes(shared, table) if joined else [shared]), tails[(rows > 1) | (not joined)]]
 
     def _with_runs(self, layout: Layout) -> Layout:
         """Every row and every chunk is a run. The pages of their states go at the end of the table."""
@@ -230,6 +231,25 @@ def _spans(queries: np.ndarray, *columns: np.ndarray | int) -> np.ndarray:
     for column, values in enumerate((queries, *columns)):
         spans[:, column] = values
     return spans
+
+
+def _share_prefixes(spans: np.ndarray, table: np.ndarray) -> list[np.ndarray]:
+    """Neighbouring lone rows that start with the same cached pages read them as a group reads its prompt."""
+    long = (spans[:, Span.QUERIES] == 1) & (spans[:, Span.KEYS] > _WORTH_SHARING)
+    probes = np.where(long, table[spans[:, Span.TABLE] + long * (_WORTH_SHARING - 1)], -1)
+    if not (follows := long[1:] & (probes[1:] == probes[:-1])).any():
+        return [spans]
+    added = []
+    for first, last in np.flatnonzero(np.diff(follows, prepend=False, append=False)).reshape(-1, 2):
+        rests = spans[first : last + 1]
+        (query, start), common = rests[0, [Span.QUERY, Span.TABLE]], rests[:, Span.KEYS].min()
+        for other in rests[1:, Span.TABLE]:
+            differs = table[other : other + common] != table[start : start + common]
+            common = differs.argmax() if differs.any() else common
+        if common:
+            added.append(_spans(np.array([query]), len(rests), start, common))
+            rests[:, [Span.TABLE, Span.KEYS, Span.FIRST, Span.PART]] += (common, -common, common, 1)
+    return [spans, *added]
 
 
 def cut_queries(spans: np.ndarray, tokens: np.ndarray, most: int) -> np.ndarray:

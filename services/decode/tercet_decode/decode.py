@@ -164,7 +164,7 @@ class Decode(Role):
         return self._draft_rows - rows if 2 * rows <= self._draft_rows else 0
 
     def plan(self, batch: Batch) -> None:
-        starved, spare, drafting = False, self._spare_rows(), []
+        starved, spare, drafting, plain = False, self._spare_rows(), [], []
         for group in list(self._admitted):
             search, tails = group.search, group.tails
             pending = group.chosen_at is not None
@@ -183,7 +183,11 @@ class Decode(Role):
             if spare and not pending and self._draft(group, spare):
                 spare -= len(search.draft)
                 drafting.append(group)
-                continue
+            else:
+                plain.append(group)
+        for group in sorted(plain, key=lambda group: group.pages[0]):  # neighbours read a common prefix once
+            search, tails = group.search, group.tails
+            position = group.position + tails.length - 1
             ids = search.last_tokens() if group.chosen_at is None else group.chosen_at
             first = batch.add_group(group.slots, tails.filled, position, ids, isinstance(search, Beams))
             if group.states:
