@@ -21,9 +21,9 @@ from tests.support.pictures import picture
 from tests.support.requests import request
 
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "llava_next", "gemma3", "mistral3", "phi4_multimodal", "hyperclovax_vision"]
-PUBLISHED = [*(f"{name}_published" for name in FAMILIES), "hyperclovax_seed"]
+PUBLISHED = [*(f"{name}_published" for name in FAMILIES), "hyperclovax_seed", "nemotron_vl"]
 VARIANTS = ["mistral3_gelu", "phi4_multimodal_adapter", "vila", "nvila_coarse", "nvila_lite", "hyperclovax_seed_first"]
-FAMILIES += ["nvila", "hyperclovax_seed"]
+FAMILIES += ["nvila", "hyperclovax_seed", "nemotron_vl"]
 SHAPES = [(64, 64), (26, 28), (150, 37), (33, 100), (1, 1), (301, 203)]
 
 
@@ -101,6 +101,7 @@ def test_a_sliver_is_encoded_or_refused_with_its_cause(name, shape):
         ("qwen2_vl", {"size": {"shortest_edge": 256, "longest_edge": 2048}}),
         ("mistral3", {"size": {"longest_edge": 40}}),
         ("phi4_multimodal", {"dynamic_hd": 1}),
+        ("nemotron_vl", {"max_num_tiles": 1}),
         ("nvila", {"max_tiles": 9}),
         ("nvila_lite", {"max_tiles": 1}),
     ],
@@ -118,7 +119,7 @@ def test_an_unknown_image_option_is_refused_by_name(name):
         embed(name, [picture(1)], options={"do_pan_and_scan": True})
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "llava_next", "phi4_multimodal", "hyperclovax_seed"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "llava_next", "phi4_multimodal", "hyperclovax_seed", "nemotron_vl"])
 def test_low_detail_takes_fewer_tokens(name):
     files = [picture(1, 128, 64)]
     assert len(embed(name, files, low_detail=True)) < len(embed(name, files))
@@ -171,7 +172,9 @@ def test_the_published_phi_config_has_a_tower_though_it_describes_none(tmp_path)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-@pytest.mark.parametrize("part", ["layers.1.mlp.down_proj", "projec|merger"], ids=["decoder", "tower"])
+@pytest.mark.parametrize(
+    "part", ["layers.1.mlp.down_proj|layers.1.mixer", "projec|merger|mlp1"], ids=["decoder", "tower"]
+)
 @pytest.mark.parametrize("fault", ["lacks the weight", "no place for"])
 def test_a_missing_or_left_over_weight_in_a_published_layout_is_an_error(tmp_path, name, part, fault):
     def damage(weights):
@@ -202,6 +205,8 @@ REFUSED = {
     "image token 704": ("gemma3", lambda c: c.update(image_token_index=704)),
     "image_aspect_ratio is 'pad'": ("vila", lambda c: c.update(image_aspect_ratio="pad")),
     "s2 is True": ("vila", lambda c: c.update(s2=True)),
+    "min_num_patches": ("nemotron_vl", lambda c: c["vision_config"]["args"].update(min_num_patches=1024)),
+    "ps_version": ("nemotron_vl", lambda c: c.update(ps_version="v1")),
     "proj_prenorm": ("hyperclovax_seed", lambda c: c.update(proj_prenorm=True)),
     "num_experts_per_tok": ("qwen3_vl_moe", lambda c: c["text_config"].update(num_experts_per_tok=13)),
     "lora_A": ("phi4_multimodal_published", lambda c: c.pop("vision_lora")),

@@ -156,7 +156,8 @@ def _group(
 ) -> None:
     """Lists an expert's pairs in its row of `members`."""
     await_inputs(CHAINED)
-    expert, found = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    found = 0
     for start in range(0, tokens * TOP, BLOCK):
         pair = start + tl.arange(0, BLOCK)
         own = tl.load(experts + pair, pair < tokens * TOP, -1) == expert

@@ -25,7 +25,7 @@ _PATCHES_AT_ONCE = 32768
 class Picture:
     """An image, cut and sized for a tower. It is scaled and normalised on the device."""
 
-    pixels: np.ndarray  # uint8, laid out as the family likes
+    pixels: np.ndarray  # from 0 to 255, as a rule uint8, laid out as the family likes
     text: str  # what takes the place of the image's marker in a prompt
     grid: tuple[int, ...] = ()
 
