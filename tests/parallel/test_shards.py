@@ -20,11 +20,11 @@ from tercet_core.parallel.shard import Shard, join_logits, share_of
 from tercet_core.pieces import kv_legs
 from tercet_core.runner import Runner
 from tercet_proto import workers_pb2 as pb
-from tests.support import seq2seq_models
+from tests.support import hybrid_models, seq2seq_models
 from tests.support.models import model_folder, random_models
 
-# The others are tried as whole workers.
-DECODERS = [name for name in random_models() if name not in seq2seq_models.RANDOM_MODELS and "published" not in name]
+_AS_WHOLE_WORKERS = hybrid_models.RANDOM_MODELS | seq2seq_models.RANDOM_MODELS
+DECODERS = [name for name in random_models() if name not in _AS_WHOLE_WORKERS and "published" not in name]
 quick = settings(derandomize=True, deadline=None, max_examples=100)
 
 
@@ -63,7 +63,8 @@ def test_a_language_models_shares_add_up_to_it(name):
     folder = model_folder(name)
     family = family_of(folder)
     whole, whole_bytes = logits_of_a_prompt(folder, Shard())
-    for size in {family.text.num_key_value_heads, family.text.num_attention_heads} - {1}:
+    most = 2 if "moe" in name else family.text.num_attention_heads  # the experts here are too small for more
+    for size in {family.text.num_key_value_heads, most} - {1}:
         shares, taken = zip(*on_ranks(folder, size), strict=True)
         torch.testing.assert_close(join_logits(shares, whole.shape[1]), whole, atol=1e-3, rtol=1e-3)
         assert max(taken) < 0.85 * whole_bytes
