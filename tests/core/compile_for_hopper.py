@@ -13,6 +13,9 @@ from tercet_core.batch import Batch
 from tercet_core.kernels import chain, experts, fp8, linear, pointwise, rotary, sampling, scores
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
+from tercet_core.kernels.gated_norm import gated_norm
+from tercet_core.kernels.recurrence import Rule, StatePool, StateShape
+from tercet_core.kernels.recurrence_triton import TritonRecurrence
 
 launch = triton.JITFunction.run
 
@@ -55,3 +58,9 @@ sampling.draw(values, values.new_zeros(1, 3), table.new_zeros(1, 3))
 up, down = (experts.Stack(x.new_empty(128, *shape)) for shape in ((1536, 2048), (2048, 768)))  # Qwen3-30B-A3B's
 routes = experts.route(x.new_zeros(1024, 128), 8, normalised=True)
 experts.mix(x.new_zeros(1024, 2048), routes, up, down)
+for shape in (StateShape(8, 16, 128, 80, 4, False), StateShape(16, 2, 128, 128, 4, True)):  # Nemotron's, Qwen3.5's
+    states, each = StatePool(x.new_empty(99, 8, 4, 16, 2, 128), shape, 1), values[0]
+    recurrence = TritonRecurrence(states, table, table, tokens[:, 0], table, table)
+    rule = Rule(x, None, each, each, None) if shape.delta else Rule(x, x, each, each, each)
+    y = recurrence(x.new_zeros(40, shape.groups * shape.channels), x, rule, 0)
+gated_norm(y, y, linear.Norm(values.new_ones(32, 128), 1e-6), gate_first=False)

@@ -41,7 +41,10 @@ def test_every_kernel_compiles_for_hopper_and_attention_uses_its_tensor_cores():
         "_grouped_product",
         "_grouped_product",
         "_sum_shares",
+        *["_convolve", "_advance_one", "_advance_many"] * 2,
+        "_gated_norm",
     ]
     assert [kernel["name"] for kernel in kernels] == names
     assert all(kernel["shared"] <= HOPPER_SHARED_BYTES for kernel in kernels)
-    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in ("_attend", "_grouped_product"))
+    with_products = ("_attend", "_grouped_product", "_advance_many")
+    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in with_products)

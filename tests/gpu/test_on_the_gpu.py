@@ -58,13 +58,20 @@ def _requests(served):
     Setup("idefics3", workers="epd", cuda_graphs=False),
     *(Setup("bart", workers="epd", prefill_chunk=37, cuda_graphs=graphs) for graphs in (False, True)),
     Setup("t5", workers="epd", cuda_graphs=True),
+    Setup("nemotron_h", workers="pd", prefill_chunk=203, kv_cache_tokens=65536, cuda_graphs=True),
+    Setup("qwen3_5", workers="epd", prefill_chunk=203, cuda_graphs=True),
 )
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "mixed"])
 def test_float32_equals_transformers(engine, together):
     engine.assert_equals_transformers(_requests(engine), together)
 
 
-@on_engine(*(Setup(model, workers="epd", dtype="bfloat16", cuda_graphs=True) for model in ("qwen3_vl", "bart")))
+@on_engine(
+    *(
+        Setup(model, workers="epd", dtype="bfloat16", cuda_graphs=True)
+        for model in ("qwen3_vl", "bart", "nemotron_h", "qwen3_5")
+    )
+)
 def test_bfloat16_is_about_as_close_to_float32_as_transformers_own(engine):
     exact, rounded = oracle(engine.model), Oracle(model_folder(engine.model), torch.bfloat16)
     prompts = [(WIDE, TALL, "side by side") if exact.processor else ("Hello",), (LONG[:500],), (LONG[:20],)]
