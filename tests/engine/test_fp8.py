@@ -73,7 +73,7 @@ def test_each_published_layout_gives_the_numbers_that_it_stands_for(tmp_path, la
 def test_an_fp8_checkpoint_answers_as_transformers_does_with_its_numbers(tmp_path):
     small, twin = save_in_fp8(tmp_path, "blocks")
     asked = request(PROMPT[:40], width=3)
-    with start_engine(Setup(str(small), workers="pd")) as engine:
+    with start_engine(Setup(str(small), workers="pd:2")) as engine:
         Oracle(twin).check(asked, engine.generate(asked).choices)
 
 
@@ -98,7 +98,7 @@ def test_scales_that_fit_no_blocks_are_refused():
 
 
 @on_engine(
-    Setup("qwen3_vl", workers="e,p,d", kv_cache_dtype="fp8", quantization="fp8", prefill_chunk=270),
+    Setup("qwen3_vl", workers="e,p:2,d", kv_cache_dtype="fp8", quantization="fp8", prefill_chunk=270),
     Setup("bart", workers="epd", kv_cache_dtype="fp8", cuda_graphs=True),
 )
 def test_in_fp8_each_beams_tokens_score_near_their_float32_values(engine):
