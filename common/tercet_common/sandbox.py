@@ -228,10 +228,12 @@ def _run_helper(function: Callable[..., Any], channel: _Channel, template: int) 
 
 def _run_template(owner: _Channel) -> None:
     """Each order is four bytes: a helper to kill, or zero with the socket of a helper to fork."""
+    gc.disable()  # Importing torch and transformers would set off hundreds of collections that free nothing.
     factory, args = owner.receive()
     function, error = _attempt(factory, args)
     owner.send((None, error))
     gc.freeze()  # A collection in a helper would otherwise copy every page that holds an object.
+    gc.enable()
     template = os.getpid()
     helpers = set()  # Reaped only when killed, so that these ids cannot pass to other processes.
     while True:
