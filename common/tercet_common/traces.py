@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace import SpanProcessor
 
 _W3C = TraceContextTextMapPropagator()
-_EXPORT_SECONDS = 3  # which is also how long a collector that is away can hold up a stop
+_EXPORT_SECONDS = 3  # a batch, so that a collector that is away does not hold up a stop for long
+_MAX_STATE = 512  # what W3C asks to be passed on; gRPC refuses a call with much more
 
 
 class Traces:
@@ -49,7 +50,8 @@ class Traces:
 
 def caller(headers: Mapping[str, str]) -> Context:
     """The trace that `traceparent` and `tracestate` continue. If they are missing or malformed, a new one begins."""
-    return _W3C.extract(headers)
+    state = headers.get("tracestate", "")
+    return _W3C.extract({**headers, "tracestate": state if len(state) <= _MAX_STATE else ""})
 
 
 def onward() -> tuple[tuple[str, str], ...]:

@@ -71,3 +71,12 @@ def test_timings_come_when_asked_for_and_in_a_streams_last_chunk(gateway, router
 )
 def test_without_a_key_its_own_page_may_post_unless_it_was_reached_by_a_name(gateway, host, origin, status):
     assert gateway.send("/v1/completions", {"prompt": "a"}, {"Host": host, "Origin": origin}).status == status
+
+
+@pytest.mark.parametrize("members", [1, 32])
+def test_a_callers_trace_reaches_the_router_and_a_long_state_does_not_fail_the_call(gateway, router, members):
+    state = ",".join(f"{'k' * 250}{number}={'v' * 250}" for number in range(members))
+    given = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": state}
+    assert gateway.send("/v1/completions", {"prompt": "a"}, given).status == 200
+    assert router.metadata["traceparent"] == given["traceparent"]
+    assert router.metadata.get("tracestate") == (state if members == 1 else None)

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
+from opentelemetry import trace
 
+import tercet
 from tercet_proto import inference_pb2 as api
 from tercet_proto.inference_pb2_grpc import InferenceStub
 from tercet_router.ticket import Ticket
@@ -114,8 +116,8 @@ def test_a_request_is_one_trace_over_all_services_and_attempts_under_its_callers
     assert list(tree(collector.trace(direct), CALLER)) == [("router", "tercet.v1.Inference/Generate")]
     assert not collector.trace(unsampled)
     for request_id in fresh:
-        (trace,) = {span.trace for span in collector.spans if span.facts.get("tercet.request_id") == request_id}
-        assert tree(collector.trace(trace), "") == tree(spans, CALLER)
+        (own,) = {span.trace for span in collector.spans if span.facts.get("tercet.request_id") == request_id}
+        assert tree(collector.trace(own), "") == tree(spans, CALLER)
     assert len({span.trace for span in collector.spans}) == 5
 
 
@@ -164,3 +166,14 @@ def test_a_collector_that_does_not_answer_holds_up_no_request(collector, monkeyp
         assert gateway.chat().status == 200 and not collector.spans
         answer.set()
     assert len(collector.spans) == 2
+
+
+def test_the_python_client_sends_its_current_span_and_returns_timings():
+    span = trace.NonRecordingSpan(trace.SpanContext(7, 9, False, trace.TraceFlags(trace.TraceFlags.SAMPLED)))
+    with Router() as router, tercet.Client(router.address) as client:
+        router.last.timings.add(stage="queue")
+        client.complete("Once")
+        assert "traceparent" not in router.metadata and not router.request.timings
+        with trace.use_span(span):
+            assert [timing.stage for timing in client.complete("Once", timings=True).timings] == ["queue"]
+        assert router.metadata["traceparent"] == f"00-{7:032x}-{9:016x}-01" and router.request.timings
