@@ -1,6 +1,6 @@
 """Small random checkpoints of the families beyond Llama, as transformers names their parts today.
 
-`reference(name)` is the oracle for any of these, for its twin in published_models.py, and for assembled_models.py.
+`reference(name)` is the oracle for a small random checkpoint from any of these files, in any layout.
 """
 
 import functools
@@ -10,8 +10,8 @@ import re
 import torch
 import transformers as hf
 
-from tests.support import assembled_models
-from tests.support.models import _PIXELS, _qwen3_vl, _save, _text, _tokenizer
+from tests.support import hyperclovax_seed_models, nemotron_vl_models, vila_models
+from tests.support.models import _PIXELS, _qwen3_vl, _save, _text, _tokenizer, model_folder
 from tests.support.oracle import oracle
 
 WINDOW = 24
@@ -45,11 +45,17 @@ _GEMMA = {
     },
 }
 _CLOVA = {"embedding_multiplier": 2.0, "logits_scaling": 0.8, "residual_multiplier": 0.7, "attention_multiplier": 0.3}
+_ASSEMBLED = (
+    dict.fromkeys(vila_models.RANDOM_MODELS, vila_models.Vila)
+    | dict.fromkeys(hyperclovax_seed_models.RANDOM_MODELS, hyperclovax_seed_models.HyperClovaXSeed)
+    | dict.fromkeys(nemotron_vl_models.RANDOM_MODELS, nemotron_vl_models.NemotronVL)
+)
 
 
+@functools.cache
 def reference(name):
-    if name in assembled_models.RANDOM_MODELS:
-        return assembled_models.oracle(name)
+    if name in _ASSEMBLED:
+        return _ASSEMBLED[name](model_folder(name))
     name = re.sub("_(published|adapter)$", "", name)
     return _phi4_multimodal_oracle() if name == "phi4_multimodal" else oracle(name)
 

@@ -53,7 +53,7 @@ def model_folder(name):
 def random_models():
     """Builders by name: the RANDOM_MODELS of this file and of each *_models.py beside it."""
     modules = [import_module(f"tests.support.{path.stem}") for path in _BUILDERS]
-    return {name: build for module in modules for name, build in module.RANDOM_MODELS.items()}
+    return {name: build for module in modules for name, build in vars(module).get("RANDOM_MODELS", {}).items()}
 
 
 @functools.cache
