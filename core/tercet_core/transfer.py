@@ -113,9 +113,12 @@ class Transfers:
                 self._active[place] = self._waiting.pop(0)
             for place, read in list(self._active.items()):
                 try:
-                    self._advance(place, read)
-                except Exception as error:  # NIXL's errors have no common base
+                    if place in self._active:  # it may have failed with an earlier read from its peer
+                        self._advance(place, read)
+                except TransferError as error:
                     self._finish(place, TransferError(f"reading from worker {read.peer} failed: {error}"))
+                except Exception as error:  # NIXL's errors have no common base
+                    self._disconnect(self._peers[read.peer], f"reading from worker {read.peer} failed: {error}")
 
     def _open(self, name: str) -> pb.Peer:
         # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a core, so its bindings are used.
@@ -156,27 +159,38 @@ class Transfers:
             page_bytes = self._pools["embeddings"][0].nbytes
             owner.legs["embeddings"] = [whole_pages(own.embeddings, peer.embeddings, page_bytes)]
         try:
-            for rank in {0, *(leg.rank for leg in owner.legs.get("kv", ()))}:
-                self._agent.loadRemoteMD(peer.ranks[rank].nixl_metadata)
-                owner.agents.append(peer.ranks[rank].agent)
+            self._connect(owner)
         except Exception as error:
             log.warning("cannot reach worker %s over NIXL: %s", peer.id, error)
-            self._forget(peer.id)
+            self._disconnect(owner, f"worker {peer.id} cannot be reached")
 
     def _forget(self, peer: str) -> None:
-        for agent in self._peers.pop(peer).agents if peer in self._peers else ():
+        if peer in self._peers:
+            self._disconnect(self._peers.pop(peer), f"worker {peer} is gone")
+
+    def _connect(self, owner: _Owner) -> None:
+        for rank in {0, *(leg.rank for leg in owner.legs.get("kv", ()))}:
+            self._agent.loadRemoteMD(owner.peer.ranks[rank].nixl_metadata)
+            owner.agents.append(owner.peer.ranks[rank].agent)
+
+    def _disconnect(self, owner: _Owner, reason: str) -> None:
+        """This is what stops reads that are under way. The next read connects again."""
+        while owner.agents:
             try:
-                self._agent.invalidateRemoteMD(agent)
+                self._agent.invalidateRemoteMD(agent := owner.agents.pop())
             except nixl.nixlNotFoundError:  # NIXL drops a peer by itself when it sees the connection break
                 log.debug("%s was already disconnected", agent)
-        for place in [place for place, read in self._active.items() if read.peer == peer]:
-            self._finish(place, TransferError(f"worker {peer} is gone"))
+        for place in [place for place, read in self._active.items() if read.peer == owner.peer.id]:
+            self._finish(place, TransferError(reason))
 
     def _advance(self, place: int, read: _Read) -> None:
         """Read the pages from each rank that holds some of our heads, then the lease's stamp."""
         if read.peer not in self._peers:
             raise TransferError("it is gone")
-        peer, legs = self._peers[read.peer].peer, self._peers[read.peer].legs[read.pool]
+        owner = self._peers[read.peer]
+        if not owner.agents:
+            self._connect(owner)
+        peer, legs = owner.peer, owner.legs[read.pool]
         status = nixl.NIXL_SUCCESS if read.handle is None else self._agent.getXferStatus(read.handle)
         while status == nixl.NIXL_SUCCESS and read.posted <= len(legs):
             if read.posted < len(legs):
@@ -187,8 +201,7 @@ class Transfers:
                 status = self._post(read, peer, stamp, [place], [read.offer.lease.slot])
         if status != nixl.NIXL_SUCCESS:
             if time.monotonic() > read.deadline:
-                self._forget(read.peer)  # closing the connection is what stops a read that is under way
-                self._meet(peer)
+                self._disconnect(owner, f"reading from worker {read.peer} took over {self._timeout:g} s")
         elif self._seen_stamps[place] != read.offer.lease.stamp:
             raise TransferError("the lease ran out")
         else:
