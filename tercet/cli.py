@@ -21,6 +21,7 @@ from tercet.cluster.plan import Seat
 from tercet.commands.batch import batch
 from tercet.commands.bench import bench
 from tercet.commands.chat import chat
+from tercet.commands.flags import printable
 from tercet.commands.status import status
 from tercet.config import make_settings, read_config
 from tercet_common import logs
@@ -66,6 +67,18 @@ def worker(config: Path | None, roles: str, **flags: Any) -> None:
     _run_part("worker", _settings(config, flags), roles)
 
 
+def doctor(config: Path | None, **flags: Any) -> None:
+    """Check this host's GPUs, transports and shared memory, its way to the head and to MODEL, and say what to fix."""
+    from tercet.doctor import Doctor
+
+    faults = 0
+    for topic, (level, text) in Doctor(_settings(config, flags, model="")).findings():
+        print(f"{level:5}{topic:9}{printable(text)}", flush=True)
+        faults += level == "FIX"
+    if faults:
+        raise typer.Exit(1)
+
+
 def _run_part(command: Command, settings: Settings, roles: str = "") -> None:
     logs.configure(settings, command)
     _run(Host(settings, command, roles, log.info), lambda: log.info("the %s has started", command))
@@ -96,6 +109,7 @@ def _banner(cluster: Cluster, seconds: float) -> str:
         f"\nTercet is ready after {seconds:.0f} s, serving {settings.name}\n"
         f"  workers  {seats}\n"
         f"  HTTP     {cluster.http_url}\n"
+        f"  page     {cluster.http_url}/\n"
         f"  gRPC     {cluster.grpc_address}\n\n"
         f"curl {cluster.http_url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"  -d {shlex.quote(json.dumps(body))}\n"
@@ -157,7 +171,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (_with_settings(serve), chat, status, batch, bench):
+for command in (_with_settings(serve), chat, status, batch, bench, _with_settings(doctor)):
     app.command()(command)
 _with_settings(worker, roles=Annotated[str, typer.Option(help=_ROLES)])
 for command in (*map(_with_settings, (head, router, gateway)), worker):

@@ -1,5 +1,6 @@
 """From MODEL to a local folder, fetching only the files that serving reads."""
 
+import hashlib
 import json
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -26,16 +27,15 @@ def fetch_model(
 
     progress(f"Looking up {name}")
     folder = _snapshot(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
-    parts = _VILA_PARTS if "llm_cfg" in _read(folder / "config.json") else [""]
-    if any(parts):
+    if any(parts := _parts(folder)):
         _snapshot(name, allow_patterns=[part + file for part in parts for file in _SMALL_FILES], revision=folder.name)
     if settings.load_format == "dummy":
         return folder
     if not weights:
-        return _snapshot(name, allow_patterns=[_NAMED_TEMPLATES], revision=folder.name)
+        return _snapshot(name, allow_patterns=["config.json", _NAMED_TEMPLATES], revision=folder.name)
     if _read(folder / "config.json").get("model_type") == "phi4_multimodal":  # without it, images would be misread
         _snapshot(name, allow_patterns=["vision-lora/adapter_*"], revision=folder.name)
-    if not (files := [part + file for part in parts for file in _lacking_weights(folder / part)]):
+    if not (files := _all_lacking_weights(folder)):
         return folder
 
     from tercet.compose import check_model  # slow to import, but far quicker than a download in vain
@@ -45,10 +45,36 @@ def fetch_model(
     return _snapshot(name, allow_patterns=[*files, _NAMED_TEMPLATES], revision=folder.name)
 
 
+def weights_to_fetch(settings: Settings, folder: Path) -> int:
+    """Their bytes, as the hub gives them to this user. `folder` is what `fetch_model` returned without weights."""
+    if Path(settings.model).expanduser().is_dir() or not (files := _all_lacking_weights(folder)):
+        return 0
+    return sum(
+        file.file_size for file in _ask_hub(settings.model, allow_patterns=files, dry_run=True) if file.will_download
+    )
+
+
+def _parts(folder: Path) -> list[str]:
+    return _VILA_PARTS if "llm_cfg" in _read(folder / "config.json") else [""]
+
+
+def _all_lacking_weights(folder: Path) -> list[str]:
+    return [part + file for part in _parts(folder) for file in _lacking_weights(folder / part)]
+
+
 def _lacking_weights(folder: Path) -> list[str]:
     files = set(_read(folder / _INDEX)["weight_map"].values()) if (folder / _INDEX).exists() else {_WEIGHTS}
     whole = (folder / _WEIGHTS).exists() or all((folder / file).exists() for file in files)
     return [] if whole else sorted(files | {_WEIGHTS})
+
+
+def edition_of(folder: Path) -> str:
+    """A digest of what routers and workers must read alike."""
+    digest = hashlib.sha256(json.dumps(_read(folder / "config.json"), sort_keys=True).encode())
+    for part in _parts(folder):
+        if (file := folder / part / "tokenizer.json").exists():
+            digest.update(json.dumps(_read(file), sort_keys=True).encode())
+    return digest.hexdigest()[:8]
 
 
 def has_encoder(folder: Path) -> bool:
@@ -65,10 +91,14 @@ def _read(file: Path) -> Any:
 
 
 def _snapshot(name: str, **which: Any) -> Path:
+    return Path(_ask_hub(name, **which))
+
+
+def _ask_hub(name: str, **which: Any) -> Any:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, **which))
+        return snapshot_download(name, **which)
     except errors.GatedRepoError:
         raise StartError(f"{name} is gated. Ask for access on its Hugging Face page, and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

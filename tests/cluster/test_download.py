@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 
 from tercet.cluster import memory
-from tercet.cluster.download import fetch_model
+from tercet.cluster.download import edition_of, fetch_model
 from tercet_common.settings import Settings
 from tercet_core.models.family import family_of
 from tests.support.models import model_folder
@@ -58,6 +58,15 @@ def test_an_index_that_was_left_behind_gives_way_to_the_single_file(fetch):
     index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
     folder = fetch("llama", {"model.safetensors.index.json": json.dumps(index)})
     assert family_of(folder).files(folder) == [folder / "model.safetensors"]
+
+
+def test_an_edition_changes_with_the_tokenizer_and_not_with_how_a_file_is_laid_out(tmp_path):
+    folder = shutil.copytree(model_folder("llama"), tmp_path / "copy")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer, indent=7))
+    assert edition_of(folder) == edition_of(model_folder("llama"))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | {"added_tokens": []}))
+    assert edition_of(folder) != edition_of(model_folder("llama"))
 
 
 def _answer(pointer, value):
