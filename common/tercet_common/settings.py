@@ -121,6 +121,13 @@ class Settings(BaseModel):
             raise ValueError("it travels in a header, so it must be one line of ASCII characters")
         return key
 
+    @field_validator("ray_address")
+    @classmethod
+    def _is_a_heads_own_port(cls, address: str | None) -> str | None:
+        if address and ("/" in address or not 0 < int(address.rpartition(":")[2]) < 65536):
+            raise ValueError("give the head's HOST:PORT, such as 10.0.0.1:6379, and no ray:// or http:// address")
+        return address
+
     @field_validator("node_address")
     @classmethod
     def _names_one_host(cls, address: str | None) -> str | None:

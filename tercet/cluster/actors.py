@@ -134,7 +134,8 @@ class Service:
         return stop
 
     def _directory(self) -> Directory:
-        return Directory(self._settings, self._settings.ray_address or ray.get_runtime_context().gcs_address)
+        head = self._settings.ray_address or ray.get_runtime_context().gcs_address
+        return Directory(self._settings, head, self._plan.edition)
 
 
 class Worker(Service):

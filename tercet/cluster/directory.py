@@ -12,7 +12,7 @@ from collections import Counter
 from typing import Any, Literal
 
 import grpc
-from ray.core.generated import gcs_service_pb2 as gcs
+from ray.core.generated import gcs_service_pb2
 from ray.core.generated import gcs_service_pb2_grpc as stubs
 
 from tercet_common import secret
@@ -21,6 +21,7 @@ from tercet_common.settings import Settings
 
 log = logging.getLogger(__name__)
 
+gcs: Any = gcs_service_pb2  # it has no types
 Kind = Literal["worker", "router"]
 _NAMESPACE = b"tercet"
 _CALL_SECONDS = 3
@@ -38,8 +39,10 @@ class HeadAway(Exception):
 
 
 class Directory:
-    def __init__(self, settings: Settings, head: str) -> None:
-        self._cluster = settings.cluster_name or settings.name
+    def __init__(self, settings: Settings, head: str, edition: str = "") -> None:
+        """A router finds only the workers of its `edition` of the model, or it would misread their tokens."""
+        name = settings.cluster_name or settings.name
+        self._clusters = {"router": name, "worker": f"{name} (edition {edition})"}
         self._head = head
         self._channel: grpc.aio.Channel | None = None
         self._metadata = (("authorization", f"Bearer {secret.read()}"),) if secret.read() else ()
@@ -48,16 +51,16 @@ class Directory:
     async def check_secret(self) -> None:
         """Raise StartError unless the head asks for just the secret that this host has."""
         request = gcs.InternalKVKeysRequest(namespace=_NAMESPACE, prefix=b"none")
-        await self._store("InternalKVKeys", request)
-        if self._metadata:
-            try:
-                await self._call(stubs.InternalKVGcsServiceStub, "InternalKVKeys", request, ())
-            except StartError:
-                return
-            raise StartError(
-                f"The Ray cluster at {self._head} lets in anyone. Start it with RAY_AUTH_MODE=token, and with "
-                f"RAY_AUTH_TOKEN equal to {secret.VARIABLE}."
-            )
+        try:
+            await self._call(stubs.InternalKVGcsServiceStub, "InternalKVKeys", request, ())
+        except StartError:
+            await self._store("InternalKVKeys", request)
+        else:
+            if self._metadata:
+                raise StartError(
+                    f"The head at {self._head} lets in anyone. Start it with this {secret.VARIABLE}; if it is not "
+                    "Tercet's, with RAY_AUTH_MODE=token and the secret as RAY_AUTH_TOKEN."
+                )
 
     async def knows(self, node_id: str) -> bool:
         """Whether the head counts that Ray node among its living ones."""
@@ -65,7 +68,7 @@ class Directory:
         return any((await self._call(stubs.NodeInfoGcsServiceStub, "CheckAlive", request, self._metadata)).raylet_alive)
 
     async def publish(self, kind: Kind, name: str, address: str | None) -> None:
-        key, value = f"{kind} {name} {self._cluster}".encode(), f"{next(self._counter)} {address or ''}".encode()
+        key, value = f"{kind} {name} {self._clusters[kind]}".encode(), f"{next(self._counter)} {address or ''}".encode()
         request = gcs.InternalKVPutRequest(namespace=_NAMESPACE, key=key, value=value, overwrite=True)
         await self._store("InternalKVPut", request)
 
@@ -73,7 +76,8 @@ class Directory:
         """Keep `addresses` current."""
         entries: dict[bytes, bytes] = {}
         unchanged = Counter[bytes]()
-        strangers: set[str] = set()
+        ours = self._clusters[kind]
+        mentioned = {ours}
         while True:
             with contextlib.suppress(HeadAway, StartError):  # the host's keeper reports them
                 news = {key: value for key, value in (await self._read(kind)).items() if value != entries.get(key)}
@@ -83,11 +87,11 @@ class Directory:
                     await self._store("InternalKVDel", gcs.InternalKVDelRequest(namespace=_NAMESPACE, key=key))
                     del entries[key]
                 clusters = {key: key.decode().split(" ", 2)[2] for key in entries}
-                found = (entries[key].decode().partition(" ")[2] for key in entries if clusters[key] == self._cluster)
+                found = (entries[key].decode().partition(" ")[2] for key in entries if clusters[key] == ours)
                 addresses[:] = filter(None, found)
-                for other in {*clusters.values()} - strangers - {self._cluster}:
-                    strangers.add(other)
-                    log.info("leaving out the %ss of cluster %r: this one is %r", kind, other, self._cluster)
+                for other in {*clusters.values()} - mentioned:
+                    mentioned.add(other)
+                    log.info("leaving out the %ss of cluster %r: this one is %r", kind, other, ours)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _read(self, kind: Kind) -> dict[bytes, bytes]:

@@ -12,7 +12,7 @@ from typing import Literal, Self
 
 from tercet.cluster import memory, probes
 from tercet.cluster.addresses import bind, host_of, local_host
-from tercet.cluster.download import fetch_model, has_encoder
+from tercet.cluster.download import edition_of, fetch_model, has_encoder
 from tercet.cluster.messages import Order
 from tercet.cluster.plan import Plan, Seat, default_workers, open_seats, seat_workers, without_encoders
 from tercet.cluster.supervisor import Supervisor
@@ -36,6 +36,8 @@ class Host:
             settings = settings.model_copy(
                 update={"ray_address": None, "node_address": settings.node_address or "127.0.0.1"}
             )
+        elif command == "serve" and settings.ray_address and not settings.cluster_name:  # that Ray may have other users
+            settings = settings.model_copy(update={"cluster_name": f"serve-{secrets.token_hex(4)}"})
         self.settings, self.command = settings, command
         self.seats: list[Seat] = []
         self._roles, self._progress = roles, progress
@@ -101,11 +103,11 @@ class Host:
         settings = self.settings
         if workers == []:
             folder = fetch_model(settings, self._progress, weights=False) if self._has_router else None
-            return Plan(settings, folder, router=self._has_router, gateway=self._has_gateway)
+            return Plan(settings, folder, [], self._has_router, self._has_gateway, edition_of(folder) if folder else "")
         ray_places = self.command == "serve" and bool(settings.ray_address)
         sizes = {worker.ranks for worker in workers} if workers else {settings.tensor_parallel}
         with ThreadPoolExecutor(1) as pool:
-            probe = pool.submit(list if ray_places else memory.free_on_gpus)
+            probe = pool.submit(lambda: [] if ray_places else memory.free_on_gpus())
             folder = fetch_model(settings, self._progress, weights=not ray_places, sizes=sizes)
         encodes, gpus = has_encoder(folder), self._lendable_gpus() if ray_places else len(probe.result())
         workers = workers or default_workers(gpus, encodes, settings.tensor_parallel)
@@ -116,7 +118,8 @@ class Host:
         if self.command == "serve":
             self.settings = settings.model_copy(update={"workers": spec})
         there = {"model": str(folder), "served_model_name": settings.name} if os.path.isdir(settings.model) else {}
-        return Plan(self.settings.model_copy(update=there), folder, self.seats, self._has_router, self._has_gateway)
+        settings = self.settings.model_copy(update=there)
+        return Plan(settings, folder, self.seats, self._has_router, self._has_gateway, edition_of(folder))
 
     def _lendable_gpus(self) -> int:
         self._wait_until(lambda: self._supervisor.health.lendable is not None)

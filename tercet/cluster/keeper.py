@@ -123,7 +123,7 @@ class Keeper:
         plan, here = await asyncio.wrap_future(self._plan), Surroundings(self._charter.environment, self._log_pipe())
         async with asyncio.timeout(_JOIN_SECONDS):
             self._launch = await asyncio.to_thread(Launch, plan, here, self._tag)
-        await asyncio.gather(self._keep_listed(node), *(watch.run() for watch in self._watches))
+        await asyncio.gather(self._keep_listed(node, plan), *(watch.run() for watch in self._watches))
 
     async def _find_head(self) -> str:
         """Wait until it answers, and return this host's address."""
@@ -138,18 +138,19 @@ class Keeper:
                 self._health = Health(f"the head at {head}")
                 await asyncio.sleep(0.5)
 
-    async def _keep_listed(self, node: Any) -> None:
+    async def _keep_listed(self, node: Any, plan: Plan) -> None:
         """Without a head, or under a new one, actors go on; but Ray no longer restarts them."""
         head = self._settings.ray_address or node.gcs_address
-        directory, trouble = Directory(self._settings, head), None
+        directory, trouble = Directory(plan.settings, head, plan.edition), None
         while True:
             listed = {watch: watch.address for watch in self._watches}
             try:
                 for watch, address in listed.items():
                     if watch.kind:
                         await directory.publish(watch.kind, f"{watch.name.split()[-1]}@{self._tag}", address)
+                is_known = await directory.knows(node.node_id)
                 absent = [watch.name for watch in listed if not watch.present]
-                if absent and not self._draining and not await directory.knows(node.node_id):
+                if absent and not is_known and not self._draining:
                     await self._retire()
                     raise NodeLost(f"the head does not know this node, so it cannot restart {absent[0]}")
             except (HeadAway, StartError) as error:

@@ -45,6 +45,8 @@ class Launch:
 
     def give_back(self) -> None:
         """Free other nodes' GPUs now, rather than when the head has missed this node."""
+        for watch in self.watches if self._lent else []:
+            ray.kill(watch.actor)
         for group in self._lent:
             ray.util.remove_placement_group(group)
 

@@ -71,7 +71,7 @@ def start_node(settings: Settings, home: Path, address: str, resource: str, forw
         resources={resource: 10_000, "TPU": 0},  # counting TPUs would ask a metadata address too
         object_store_memory=80 << 20,  # the least that Ray accepts; nothing is put there
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         temp_dir=str(home),
         plasma_directory=str(home),

@@ -42,6 +42,8 @@ class Plan:
     router: bool = False
     gateway: bool = False
     """Beside a router, the two keep to each other; alone, each works with all of the other kind."""
+    edition: str = ""
+    """Of the model in `folder`."""
 
 
 def default_workers(gpus: int, encodes: bool, ranks: int = 1) -> list[Shape]:

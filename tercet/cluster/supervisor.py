@@ -13,10 +13,12 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
+
 from tercet.cluster.messages import Charter, Health, Order
 from tercet.cluster.node import ray_environment
 from tercet.cluster.plan import Plan
-from tercet_common.errors import TercetError
+from tercet_common.errors import StartError, TercetError
 from tercet_common.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -39,8 +41,8 @@ class Supervisor:
         self._lock = threading.RLock()  # a signal handler may take it too
         self._silence = 0
         self._start_keeper()
-        self._thread = threading.Thread(target=self._attend, name="supervisor", daemon=True)
-        self._thread.start()
+        self._stopped = threading.Event()  # a join that Ctrl-C interrupts would take the thread for ended
+        threading.Thread(target=self._attend, name="supervisor", daemon=True).start()
 
     @property
     def pid(self) -> int:
@@ -61,8 +63,7 @@ class Supervisor:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether the host has stopped."""
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+        return self._stopped.wait(seconds)
 
     def close(self) -> None:
         self.send(Order.STOP)  # a fork of this process could keep the connection open
@@ -84,23 +85,35 @@ class Supervisor:
             self._connection.send(order)
 
     def _attend(self) -> None:
-        while True:
-            self._listen()
-            with contextlib.suppress(ProcessLookupError):  # what a keeper that was killed has left
-                os.killpg(self._keeper.pid, signal.SIGKILL)
-            code = self._keeper.wait()
-            shutil.rmtree(self._home, ignore_errors=True)
-            has_joined, self.health, self._silence = self.health.lendable, Health(), 0
-            with self._lock:
-                self._connection.close()
-            if not (has_joined or self._charter.settings.ray_address or self.ending or self.error):
-                self.error = TercetError(f"Ray ended with status {code} while it was starting.")
-            if not (self.ending or self.error or code == 0):
+        try:
+            while self._outlive_keeper():
                 time.sleep(1)
-            with self._lock:
-                if self.ending or self.error or code == 0:
-                    return
-                self._start_keeper()
+                with self._lock:
+                    if self.ending:
+                        return
+                    self._start_keeper()
+        except OSError as error:
+            self.error = StartError(f"Ray cannot be started again: {error}")
+        finally:
+            self._stopped.set()
+
+    def _outlive_keeper(self) -> bool:
+        """Return whether another is wanted."""
+        self._listen()
+        for pid in psutil.pids():  # what a killed keeper has left is still in its session
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == self._keeper.pid:
+                    os.kill(pid, signal.SIGKILL)
+        code = self._keeper.wait()
+        shutil.rmtree(self._home, ignore_errors=True)
+        with self._lock:
+            self._connection.close()
+        has_started, self.health, self._silence = self.health.lendable is not None, Health(), 0
+        if self.ending or self.error or code == 0:
+            return False
+        if not has_started and not self._charter.settings.ray_address:
+            self.error = StartError(f"Ray ended with status {code} while it was starting.")
+        return not self.error
 
     def _listen(self) -> None:
         """Until the keeper has ended, or is stuck."""

@@ -27,7 +27,7 @@ class Watch:
         self.name, self.kind = name, kind
         self.address: str | None = None
         """None unless it is up."""
-        self._actor, self._is_local, self._freeze_timeout = actor, is_local, freeze_timeout
+        self.actor, self._is_local, self._freeze_timeout = actor, is_local, freeze_timeout
         self._process: psutil.Process | None = None
         self._progress: int | None = None
         self._still = 0.0
@@ -51,7 +51,7 @@ class Watch:
         """Raises StartError if the first start fails. Later ones are tried again and again."""
         while True:
             try:
-                await self._heard(await self._actor.pulse.remote())
+                await self._heard(await self.actor.pulse.remote())
             except ray.exceptions.RayActorError as error:
                 if not self._was_up and (self._born or isinstance(error, ray.exceptions.ActorDiedError)):
                     cause = "perhaps for lack of memory" if self._born else "perhaps as its node lacks Tercet"
@@ -76,7 +76,7 @@ class Watch:
         self._retiring = True
         if self.address is not None:
             self._idle.clear()
-            self._actor.retire.remote()
+            self.actor.retire.remote()
             await self._idle.wait()
 
     async def _heard(self, pulse: Pulse) -> None:
@@ -106,7 +106,7 @@ class Watch:
             log.warning("restarting %s%s", self.name, f" in {self._back_off:g} s" if self._back_off else "")
             await asyncio.sleep(self._back_off)
         self._born = time.monotonic()
-        await self._actor.begin.remote()
+        await self.actor.begin.remote()
 
     def _lose(self) -> None:
         self.address, self._process, self._still = None, None, 0
@@ -114,7 +114,7 @@ class Watch:
 
     def _kill(self) -> None:
         if not self._is_local:
-            ray.kill(self._actor, no_restart=False)
+            ray.kill(self.actor, no_restart=False)
         elif self._process:
             with contextlib.suppress(psutil.Error):
                 self._process.kill()
