@@ -15,7 +15,6 @@ from tercet_encoder.videos import VideoFile
 from tests.support.pictures import picture
 from tests.support.video_files import film, gif, scenes
 
-ROUNDS = 12
 SCENES = scenes(0, 20)
 STREAMED = {"movflags": "frag_keyframe+empty_moov"}
 
@@ -82,6 +81,14 @@ def test_a_file_gives_its_frames_at_its_rate(name):
     video = opened(FILES[name]())
     assert (video.count, video.fps, video.width, video.height) == (20, 10, 64, 48)
     assert which(list(video.frames([0, 0, 1, 2, 7, 18, 19]))) == [0, 0, 1, 2, 7, 18, 19]
+
+
+def test_frames_that_nothing_needs_are_not_decoded(monkeypatch):
+    video, decode, seen = opened(FILES["mp4"]()), VideoFile._decode, []
+    monkeypatch.setattr(VideoFile, "_decode", lambda *given: (seen.append(each) or each for each in decode(*given)))
+    assert which(list(video.frames([0, 19]))) == [0, 19] and len(seen) < 18
+    for index in range(20):
+        assert which(list(video.frames([index]))) == [index]
 
 
 def test_times_that_are_rounded_to_milliseconds_still_count_as_even():
@@ -204,7 +211,7 @@ def test_a_truncated_file_is_refused(name, tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_random_damage_gives_frames_or_a_refusal(name):
     whole, draw, refused = FILES[name](), random.Random(name), 0
-    for _ in range(ROUNDS):
+    for _ in range(12):
         data = bytearray(whole)
         for _ in range(draw.choice([1, 4, 200])):
             data[int(draw.random() ** 3 * len(data)) * draw.choice([1, -1])] = draw.randrange(256)
@@ -217,11 +224,14 @@ def test_random_damage_gives_frames_or_a_refusal(name):
     assert refused
 
 
-def test_a_playlist_opens_neither_a_file_nor_an_address(tmp_path):
+def test_a_playlist_opens_neither_a_file_nor_an_address(tmp_path, monkeypatch):
     (path := tmp_path / "private.ts").write_bytes(FILES["ts"]())
+    monkeypatch.chdir(tmp_path)
+    with av.open(io.BytesIO(b"ffconcat version 1.0\nfile private.ts\n")) as unguarded:
+        assert len(list(unguarded.decode())) == len(SCENES)
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
-        for target in (path, path.as_uri(), f"http://127.0.0.1:{server.getsockname()[1]}/private.ts"):
+        for target in (path.name, path, path.as_uri(), f"http://127.0.0.1:{server.getsockname()[1]}/private.ts"):
             hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:2,\n{target}\n#EXT-X-ENDLIST\n"
             for playlist in (hls, f"ffconcat version 1.0\nfile '{target}'\n"):
                 with pytest.raises(InvalidRequestError, match="not an MP4"):

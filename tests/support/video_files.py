@@ -25,6 +25,8 @@ def film(frames, kind="mp4", codec="libx264", fps=10, times=None, pixels="yuv420
             stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
             stream.codec_context.pix_fmt, stream.codec_context.thread_count = pixels, 1
             stream.codec_context.time_base = base = Fraction(1, 1000) if times else 1 / Fraction(fps)
+            if codec == "libx264":  # or the same frames may give another file each time
+                stream.codec_context.options = {"mbtree": "0"}
             if tweak:
                 tweak(stream)
             for index, array in enumerate(frames):

@@ -53,7 +53,7 @@ class Patches:
         patch, self._merge = config.patch_size, config.spatial_merge_size
         kernel = weights.take("patch_embed.proj.weight", hidden, 3, config.temporal_patch_size, patch, patch)
         offset = weights.take("patch_embed.proj.bias", hidden) if bias else None
-        kinds = [(getattr(processor, "image_processor", processor), kernel.sum(2))]  # TRANSITION
+        kinds = [(processor.image_processor, kernel.sum(2))]
         if hasattr(processor, "video_processor"):
             kinds.append((processor.video_processor, kernel))
         self._starts = {

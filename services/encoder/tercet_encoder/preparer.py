@@ -21,8 +21,6 @@ _VIDEO_TOKENS = 16384
 
 class Preparer:
     def __init__(self, folder: Path, settings: Settings) -> None:
-        if isinstance(settings, int):  # TRANSITION
-            settings = Settings(model="", max_image_pixels=settings)
         family = family_of(folder)
         assert isinstance(family, VisionFamily)
         self._family = family

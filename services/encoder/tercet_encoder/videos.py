@@ -6,7 +6,7 @@ for the time of each frame, and once for the frames that are wanted.
 
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NoReturn
 
 import av
@@ -60,7 +60,7 @@ class VideoFile:
     def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
         moments = [self._times[0] + (index + 0.5) / self.fps for index in reversed(indices)]
         with self._open() as (container, stream):
-            decoded = self._decode(container, stream)
+            decoded = self._decode(container, stream, self._unwanted(stream, moments))
             since, shown = next(decoded)
             colours = VideoReformatter()  # it keeps its tables from frame to frame
             for time, frame in decoded:
@@ -117,8 +117,8 @@ class VideoFile:
             if not packet.size:
                 continue
             stamp = packet.pts if stamped and packet.pts is not None else packet.dts
-            start = spans[-1][1] if stamp is None and spans else float((stamp or 0) * (packet.time_base or 0))
-            end = start + (float((packet.duration or 0) * (packet.time_base or 0)) or 1 / rate)
+            start = spans[-1][1] if stamp is None and spans else _seconds(stamp, packet)
+            end = start + (_seconds(packet.duration, packet) or 1 / rate)
             reached = max(reached, end)
             if packet.stream_index != stream.index:
                 continue
@@ -132,32 +132,49 @@ class VideoFile:
                 spans.append((start, end))
         if not spans:
             raise _damaged("it has no frames")
-        spans.sort()
-        times = np.array([start for start, _ in spans])
-        if spans[-1][1] - times[0] > MAX_SECONDS:
+        times = np.sort([start for start, _ in spans])
+        # Where frames are stored out of order, a packet's duration may be that of another frame.
+        end = spans[-1][1] if spans == sorted(spans) else float(times[-1] + np.median(np.diff(times)))
+        if end - times[0] > MAX_SECONDS:
             raise InvalidRequestError(f"the video lasts more than {MAX_SECONDS // 3600} hours: send a shorter one")
         stated = stream.frames / rate if container.format.name == "avi" else (container.duration or 0) / av.time_base
         if stated - reached > 0.25 + np.diff(times).max(initial=1 / rate):
             raise _damaged(f"it ends after {reached:.1f} of its {stated:.1f} seconds")
-        return times, spans[-1][1], stamped
+        return times, end, stamped
 
-    def _decode(self, container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
-        """Each frame with its time; at least one."""
+    def _unwanted(self, stream: av.VideoStream, moments: list[float]) -> set[float]:
+        """The times of frames that need decoding only if others build on them, which H.264 states reliably."""
+        if not self._stamped or stream.codec_context.name != "h264":
+            return set()
+        shown = self._times.searchsorted(moments) - 1
+        return set(
+            np.delete(self._times, [*shown, *np.maximum(shown - 1, 0), -1]).tolist()
+        )  # a frame may come as two fields
+
+    def _decode(
+        self, container: InputContainer, stream: av.VideoStream, unwanted: Container[float] = ()
+    ) -> Iterator[tuple[float, av.VideoFrame]]:
+        """Frames with their times; at least one."""
         stream.codec_context.options = dict(_DECODER)
         stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", _THREADS
         count, pixels, begun = 0, 0, False
         for packet in container.demux(stream):
             begun |= packet.is_keyframe  # a recording may start in the middle of a stream
+            stream.codec_context.skip_frame = "NONREF" if _seconds(packet.pts, packet) in unwanted else "DEFAULT"
             for frame in packet.decode() if begun else ():
                 pixels += frame.width * frame.height
                 self._check_size(frame.width, frame.height, count, pixels)
                 if frame.is_corrupt:
-                    raise _damaged(f"frame {count + 1} has errors")
+                    raise _damaged("a frame has errors")
                 own = frame.time if self._stamped else None
                 yield self._times[min(count, len(self._times) - 1)] if own is None else own, frame
                 count += 1
         if not count:
             raise _damaged("no frame can be decoded")
+
+
+def _seconds(ticks: int | None, packet: av.Packet) -> float:
+    return float((ticks or 0) * (packet.time_base or 0))
 
 
 def _refuse(url: str, flags: int, options: object) -> NoReturn:
@@ -189,7 +206,7 @@ def _pace(times: np.ndarray, end: float, rates: list[float]) -> tuple[int, float
     for rate in rates:
         if np.abs(starts * rate - np.arange(len(times))).max() < 0.49 and seconds * rate < len(times) + 1:
             return len(times), rate
-    fps = max(_UNEVEN_FPS, len(times) / seconds)
+    fps = max(_UNEVEN_FPS, len(times) / max(seconds, 1 / _UNEVEN_FPS))
     return max(round(seconds * fps), 1), fps
 
 

@@ -1,13 +1,14 @@
 """Qwen3-VL: images at their own size, placed on three rotary axes, with further planes from inside the tower."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor, smart_resize
 
 from tercet_core.batch import AXES
 from tercet_core.models.blocks import GeluMLP, LayerNorm
@@ -33,6 +34,12 @@ class Qwen3VL(GridFamily):
         for axis, section in enumerate(self.text.rope_parameters.get("mrope_section", [24, 20, 20])):
             axes[axis : AXES * section : AXES] = axis
         self.traits = Traits(head_norms=True, axes=axes)
+
+    def processor(self, folder: Path) -> Any:
+        """A checkpoint without a file for videos would get Qwen2-VL's video processor, which takes other frames."""
+        processor = super().processor(folder)
+        processor.video_processor = Qwen3VLVideoProcessor.from_pretrained(folder)
+        return processor
 
     def frame_size(self, videos: Any, video: Video, frames: int, least: int, most: int) -> tuple[int, int]:
         """The bounds are for all frames together."""
