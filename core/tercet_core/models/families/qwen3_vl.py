@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ _MLP = ("linear_fc1", "linear_fc2")
 
 
 class Qwen3VL(GridFamily):
-    architectures = ("Qwen3VLForConditionalGeneration",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3VLForConditionalGeneration",)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
