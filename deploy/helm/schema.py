@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tercet_common.settings import Settings
 
 Schema = dict[str, Any]
@@ -25,9 +27,8 @@ OF_A_POOL = {
 """The settings in which one pool may differ from the rest of the cluster."""
 
 
-def record(required: Iterable[str] = (), **keys: Schema) -> Schema:
-    schema = {"type": "object", "additionalProperties": False, "properties": keys}
-    return schema | {"required": list(required)} if required else schema
+def record(**keys: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": False, "properties": keys}
 
 
 def mapping(values: Schema, names: Schema | None = None) -> Schema:
@@ -55,6 +56,16 @@ def settings(names: Iterable[str]) -> Schema:
     return record(**{name: {key: fields[name][key] for key in fields[name].keys() - {"title"}} for name in names})
 
 
+def require(schema: Schema, defaults: Any) -> Schema:
+    """Helm deletes a key that is left without a value. Where that would lose a default, the key is required."""
+    if "properties" not in schema or not defaults:
+        return schema
+    given = {key: value for key, value in defaults.items() if value not in ("", [], {}) and value is not False}
+    kept = {key: value for key, value in given.items() if key not in ("settings", "resources")}
+    properties = {key: require(inner, kept.get(key)) for key, inner in schema["properties"].items()}
+    return schema | {"properties": properties} | ({"required": list(kept)} if kept else {})
+
+
 TEXT: Schema = {"type": "string"}
 FLAG: Schema = {"type": "boolean"}
 KUBERNETES: Schema = {"type": "object"}
@@ -67,7 +78,7 @@ QUANTITY = matching("[0-9]+(\\.[0-9]+)?(m|k|[KMGTP]i|[MGTP])?") | {"type": ["str
 BYTES = matching("[0-9]+(\\.[0-9]+)?[MGT]i?")
 """With a unit: a bare 16 would be 16 bytes."""
 COUNT_OR_PERCENT = matching("[0-9]+%") | {"type": ["string", "integer"], "minimum": 0}
-SECRET = record(["key"], name=NAME, key=KEY)
+SECRET = record(name=NAME, key=KEY)
 
 POD = {
     "annotations": TEXTS,
@@ -103,6 +114,7 @@ WORKER = REPLICATED | {
         targets=record(encoder=QUANTITY, prefill=QUANTITY, decode=QUANTITY),
     ),
 }
+POOL = record(roles=one_of("e", "p", "d", "ep", "ed", "pd", "epd"), enabled=FLAG, **WORKER) | {"required": ["roles"]}
 POOL_NAME = matching("[a-z]([-a-z0-9]{0,18}[a-z0-9])?") | {
     "not": one_of("head", "router", "gateway", "test", "dashboard")
 }
@@ -131,9 +143,7 @@ VALUES = record(
     router=record(**FRONT),
     gateway=record(**FRONT),
     workers=record(**WORKER),
-    pools=mapping(
-        record(["roles"], roles=one_of("e", "p", "d", "ep", "ed", "pd", "epd"), enabled=FLAG, **WORKER), POOL_NAME
-    ),
+    pools=mapping(POOL, POOL_NAME),
     service=record(
         type=one_of("ClusterIP", "NodePort", "LoadBalancer"), port=at_least(1) | {"maximum": 65535}, annotations=TEXTS
     ),
@@ -141,7 +151,6 @@ VALUES = record(
         enabled=FLAG, className=NAME, host=matching("(\\*\\.)?[-a-z0-9.]*"), tlsSecret=NAME, annotations=TEXTS
     ),
     networkPolicy=record(
-        ["enabled"],
         enabled=FLAG,
         allowFrom=array(record(podSelector=KUBERNETES, namespaceSelector=KUBERNETES, ipBlock=KUBERNETES)),
     ),
@@ -153,7 +162,8 @@ VALUES = record(
 )
 VALUES["properties"]["global"] = KUBERNETES  # Helm gives it to a chart that is part of another
 FILE = Path(__file__).parent / "tercet" / "values.schema.json"
-CONTENT = json.dumps({"$schema": "http://json-schema.org/draft-07/schema#"} | VALUES, indent=1, sort_keys=True) + "\n"
+WHOLE = require(VALUES, yaml.safe_load(FILE.with_name("values.yaml").read_bytes()))
+CONTENT = json.dumps({"$schema": "http://json-schema.org/draft-07/schema#"} | WHOLE, indent=1, sort_keys=True) + "\n"
 
 if __name__ == "__main__":
     FILE.write_text(CONTENT)

@@ -74,6 +74,10 @@ def test_the_chart_passes_a_strict_lint(flags):
         ("workers.resources.limit.cpu=1", "limit"),
         ("workers.sharedMemory=16", "sharedMemory"),
         ("workers.autoscaling.enabled=true,workers.autoscaling.minReplicas=5", "minReplicas"),
+        ("workers.replicas=null", "replicas"),
+        ("workers.gpuResource=null", "gpuResource"),
+        ("gateway.rollingUpdate.maxUnavailable=null", "maxUnavailable"),
+        ("networkPolicy=null", "networkPolicy"),
         ("image.tag=1", "tag"),
         ("modelCache.claim.size=1Gi,modelCache.volume.hostPath.path=/a", "not both"),
         ("ingress.enabled=true,ingress.host=llm.example", "no key"),
@@ -85,6 +89,18 @@ def test_the_chart_passes_a_strict_lint(flags):
 def test_a_wrong_value_is_refused_by_name(assignment, named):
     with pytest.raises(HelmError, match=named):
         render("--set", assignment, model=MODEL)
+
+
+def test_keys_that_are_left_without_a_value_and_have_no_default_change_nothing():
+    def blanks(values):
+        inner = {key: blanks(value) for key, value in values.items() if type(value) is dict}
+        inner |= {key: None for key, value in values.items() if value in ("", [], {}) or value is False}
+        return {key: value for key, value in inner.items() if value != {}}
+
+    given = {"model": MODEL, "secrets": {"cluster": {"name": "own"}}}
+    blank = blanks(yaml.safe_load((CHART / "values.yaml").read_text()))
+    assert render(**blank | given).objects == render(**given).objects
+    assert "log_format" not in render(model=MODEL, settings=None).config("decode")
 
 
 def test_every_setting_reaches_the_pods_as_it_was_given(settings_of):

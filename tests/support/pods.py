@@ -89,12 +89,13 @@ class Network:
 
     def publish(self):
         """A Service's name stands for its pods' addresses, as a headless one's does."""
-        lines = ["127.0.0.1 localhost", *(f"{pod.address} {pod.name}" for pod in self.pods)]
+        lines = ["127.0.0.1 localhost"]
         for name, service in self.manifests.all("Service").items():
             for pod in self.pods:
                 listed = pod.was_ready or service["spec"].get("publishNotReadyAddresses")
                 if listed and selects(service["spec"]["selector"], pod.labels):
                     lines.append(f"{pod.address} {name}.{service['metadata']['namespace']}.svc")
+        lines += [f"{pod.address} {pod.name}" for pod in self.pods]  # last, or gRPC finds one address for a Service
         with open(os.open(self.etc / "hosts", os.O_WRONLY | os.O_CREAT), "w") as hosts:  # never empty, for its readers
             hosts.write("\n".join(lines).ljust(8191) + "\n")
 
@@ -193,6 +194,20 @@ class Pod:
             yield
         finally:
             self.network.ip("link", "set", self.link, "master", "switch")
+
+    @contextlib.contextmanager
+    def cut_off_from(self, other):
+        """Both still reach every other pod."""
+
+        def isolate(state):
+            for pod in (self, other):
+                self.network.ip("link", "set", pod.link, "type", "bridge_slave", "isolated", state)
+
+        isolate("on")
+        try:
+            yield
+        finally:
+            isolate("off")
 
     def bytes_received(self):
         [link] = json.loads(self.network.ip("-json", "-statistics", "link", "show", self.link))

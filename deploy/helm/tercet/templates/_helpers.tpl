@@ -51,9 +51,10 @@ and `settings` its whole --config file.
 */}}
 {{- define "tercet.components" -}}
 {{- $values := .Values -}}
+{{- $settings := $values.settings | default dict -}}
 
 {{- /* Pods that differ in any of these do not find each other, so an upgrade never pairs old with new. */ -}}
-{{- $shared := pick $values.settings "dtype" "quantization" "kv_cache_dtype" "load_format" "served_model_name" "max_model_len" -}}
+{{- $shared := pick $settings "dtype" "quantization" "kv_cache_dtype" "load_format" "served_model_name" "max_model_len" -}}
 {{- $cluster := list (include "tercet.image" .) $values.model $shared | toJson | sha256sum | trunc 12 -}}
 {{- $own := dict
       "model" $values.model
@@ -67,7 +68,7 @@ and `settings` its whole --config file.
 {{- range $name, $pool := $values.pools -}}
   {{- if dig "enabled" true $pool -}}
     {{- $c := mergeOverwrite (dict "command" "worker") (deepCopy $values.pods) (deepCopy $values.workers) $pool -}}
-    {{- $_ := set $c "settings" (mergeOverwrite (deepCopy $values.settings) ($c.settings | default dict) $own) -}}
+    {{- $_ := set $c "settings" (mergeOverwrite (deepCopy $settings) ($c.settings | default dict) $own) -}}
     {{- if eq $c.roles "e" }}{{ $_ := unset $c.settings "tensor_parallel" }}{{ end -}}
     {{- $encodes = or $encodes (and (contains "e" $c.roles) (or $c.replicas $c.autoscaling.enabled)) -}}
     {{- $_ := set $all $name $c -}}
@@ -79,14 +80,14 @@ and `settings` its whole --config file.
       "gateway" (dict "host" "0.0.0.0" "port" 8000) -}}
 {{- range $name, $listen := $fronts -}}
   {{- $c := mergeOverwrite (dict "command" $name) (deepCopy $values.pods) (get $values $name) -}}
-  {{- $_ := set $c "settings" (mergeOverwrite (deepCopy $values.settings) $own $listen) -}}
+  {{- $_ := set $c "settings" (mergeOverwrite (deepCopy $settings) $own $listen) -}}
   {{- $_ := set $all $name $c -}}
 {{- end -}}
 
 {{- /* The head is told nothing of the model, so that a change of model or settings leaves it running. */ -}}
 {{- $head := dict "command" "head" "replicas" 1 "startupSeconds" 600 -}}
-{{- $_ := set $head "settings" (merge (dict "ray_port" 6379) (pick $own "internal_ports" "probe_port") (pick $values.settings "log_format" "log_level")) -}}
-{{- $_ := set $all "head" (mergeOverwrite $head (deepCopy $values.pods) $values.head) -}}
+{{- $_ := set $head "settings" (merge (dict "ray_port" 6379) (pick $own "internal_ports" "probe_port") (pick $settings "log_format" "log_level")) -}}
+{{- $_ := set $all "head" (mergeOverwrite $head (deepCopy $values.pods) ($values.head | default dict)) -}}
 {{- toJson $all -}}
 {{- end -}}
 

@@ -5,7 +5,7 @@
 {{- $isHead := eq $c.command "head" }}
 {{- $isPublic := has $c.command (list "router" "gateway") }}
 {{- $readsModel := has $c.command (list "router" "worker") }}
-{{- $files := $isHead | ternary dict $.Values.files }}
+{{- $files := $isHead | ternary dict ($.Values.files | default dict) }}
 {{- $rdma := dig "rdma" "resource" "" $c }}
 
 {{- $env := dict "POD_IP" (dict "fieldRef" (dict "fieldPath" "status.podIP")) "HOME" "/tmp" "USER" "tercet" }}

@@ -2,7 +2,7 @@ apiVersion: v1
 kind: Service
 metadata:
   {{- include "tercet.metadata" (list . "gateway") | nindent 2 }}
-  annotations: {{ include "tercet.json" .Values.service.annotations }}
+  annotations: {{ include "tercet.json" (.Values.service.annotations | default dict) }}
 spec:
   type: {{ .Values.service.type }}
   selector: {{ include "tercet.selector" (list . "gateway") }}
@@ -39,7 +39,7 @@ apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
   {{- include "tercet.metadata" (list $ "gateway") | nindent 2 }}
-  annotations: {{ include "tercet.json" .annotations }}
+  annotations: {{ include "tercet.json" (.annotations | default dict) }}
 spec:
   {{- with .className }}
   ingressClassName: {{ quote . }}
