@@ -23,7 +23,7 @@ from tercet_proto import workers_pb2 as pb
 from tests.support import hybrid_models, seq2seq_models
 from tests.support.models import model_folder, random_models
 
-_AS_WHOLE_WORKERS = hybrid_models.RANDOM_MODELS | seq2seq_models.RANDOM_MODELS
+_AS_WHOLE_WORKERS = {*hybrid_models.RANDOM_MODELS, *seq2seq_models.RANDOM_MODELS, "nemotron_vl"}
 DECODERS = [name for name in random_models() if name not in _AS_WHOLE_WORKERS and "published" not in name]
 quick = settings(derandomize=True, deadline=None, max_examples=100)
 
