@@ -27,6 +27,8 @@ def environment(address: str, ports: range) -> dict[str, str]:
     variables = {"UCX_NET_DEVICES": ",".join(devices)} if devices else {}
     if any(_ROOT.glob("dev/nvidia[0-9]*")):  # without NVLink, UCX would otherwise read a neighbouring GPU over TCP
         variables["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+    # Connecting blocks the thread that does all of a worker's reads: for minutes, by default, if the link is cut.
+    variables["UCX_TCP_SYN_CNT"] = "2"
     if ":" in address:
         variables["UCX_TCP_AF_PRIO"] = "inet6,inet"
     return variables if ports == ANY_PORT else variables | {"UCX_TCP_PORT_RANGE": f"{ports[0]}-{ports[-1]}"}
