@@ -164,7 +164,7 @@ def _gather(size: int, count: int, state: Any, result: Any, pairs: Any, scores: 
 @_inner
 def _tile(call: Any, state: Any, tile: Any, kv_head: int, first_row: int) -> None:
     """Rows count the tile's query heads, token by token. This takes up to WIDE of them."""
-    start, keys, first, goes_on = np.int64(tile[0]), np.int64(tile[3]), np.int64(tile[4]), tile[6]
+    start, keys, first, goes_on = tile[0], tile[3], tile[4], tile[6]
     size, group, scale = call.size, call.query_heads // call.kv_heads, np.float32(call.scale)
     rows = min(tile[1] * group - first_row, WIDE)
     lanes = NARROW if rows <= NARROW else WIDE
