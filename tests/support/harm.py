@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tercet_proto import inference_pb2 as api
 from tests.support.pictures import picture
 from tests.support.requests import request
+from tests.support.video_files import film, scenes
 
 _SCHEMA = json.dumps({"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 999}, "minItems": 12})
 
@@ -22,11 +23,14 @@ class _Near(float):
 
 
 def mixed_request(seed, length=48, **fields):
-    """Greedy, sampled, several choices or beams; with or without an image, a grammar, penalties and logprobs."""
+    """Greedy, sampled, several choices or beams; with or without images, videos, a grammar, penalties and logprobs."""
     chance = random.Random(seed)
     content = [f"Request {seed}: " + "tell me more. " * chance.randrange(6)]
     if chance.random() < 0.4:
         content.append(picture(seed, chance.choice([64, 96]), 64))
+    if seed % 5 == 0:
+        content.append(api.Part(video={"data": film(scenes(seed, 6), fps=2)}))
+        fields["image_options"] = {"videos_kwargs": {"max_pixels": 8192}}
     sampling = {"temperature": 0.9, "top_k": 40, "seed": seed}
     fields |= [{}, {"sampling": sampling}, {"sampling": sampling, "n": 3}, {"width": 3}][seed % 4]
     if chance.random() < 0.3:
