@@ -19,6 +19,7 @@ import pytest
 
 import tercet
 from tests.support.models import model_folder
+from tests.support.programs import unavailable
 
 
 class Command:
@@ -139,7 +140,7 @@ def test_the_cluster_speaks_to_loopback_alone_and_ctrl_c_ends_it(serve, tmp_path
     trace = tmp_path / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", trace, "-e", "trace=connect"]
     if not shutil.which("strace") or subprocess.run([*strace, "true"]).returncode:
-        pytest.skip("strace does not work here")
+        unavailable("strace does not work here")
     command = serve(model_folder("llama"), "--workers", "p,d", under=strace)
     with stream(command.url(), 4) as response:
         assert tokens_in(response) == 4
