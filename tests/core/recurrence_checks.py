@@ -1,5 +1,5 @@
 """The Triton kernels and their torch forms, against the equations taken a token at a time in float64.
-test_recurrence_kernels.py runs this file, on a GPU or else in Triton's interpreter."""
+test_kernels.py runs this file, on a GPU or else in Triton's interpreter."""
 
 import numpy as np
 import pytest
