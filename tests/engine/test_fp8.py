@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tercet_common.errors import StartError
+from tercet_core.kernels import fp8
 from tercet_core.models import quantised
 from tercet_core.models.family import family_of
 from tercet_core.models.weights import Weights
@@ -95,6 +96,14 @@ def test_other_quantisations_are_refused_by_name(config):
 def test_scales_that_fit_no_blocks_are_refused():
     with pytest.raises(StartError, match=r"up\.weight.*\(3, 1\)"):
         quantised.widen("up.weight", torch.zeros(128, 64, dtype=FP8), torch.ones(3, 1))
+
+
+def test_a_gpu_without_fp8_is_refused_by_its_compute_capability(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(8, 9), (9, 0), (8, 6)][device.index])
+    for device in ("cpu", "cuda:0", "cuda:1"):
+        fp8.check_device(torch.device(device))
+    with pytest.raises(StartError, match=r"cuda:2 has 8\.6"):
+        fp8.check_device(torch.device("cuda:2"))
 
 
 @on_engine(

@@ -6,12 +6,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tercet_common.errors import StartError
 from tercet_core.devices import runs_triton
 from tercet_core.kernels.chain import await_inputs, chained
 
 FP8 = torch.float8_e4m3fn
 LARGEST = torch.finfo(FP8).max
 _LEAST_SCALE = 1e-20  # of a row of zeros
+
+
+def check_device(device: torch.device) -> None:
+    """Before Ada, Triton cannot so much as load this type."""
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+        raise StartError(
+            f"FP8 needs a GPU of compute capability 8.9 or more, and {device} has {capability[0]}.{capability[1]}. "
+            "Leave out --quantization and --kv-cache-dtype; an FP8 checkpoint loads without them."
+        )
 
 
 def fits(weight: Tensor) -> bool:
@@ -33,7 +43,7 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     """[rows, width] as 8-bit floats, and the [rows, 1] scales that bring them back."""
     if not runs_triton(x.device):
         return quantise_torch(x)
-    codes, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
+    codes, scales = x.new_empty(x.shape, dtype=FP8), x.new_empty(len(x), 1, dtype=torch.float32)
     block = triton.next_power_of_2(x.shape[1])
     options = {"num_warps": min(max(block // 512, 1), 16), **chained(x.device)}
     _quantise[(len(x),)](x.contiguous(), codes, scales, LARGEST, _LEAST_SCALE, x.shape[1], block, **options)
