@@ -70,6 +70,7 @@ def test_products_in_fp8_equal_those_of_the_rounded_numbers(dtype):
     (codes, scales), (own_codes, own_scales) = fp8.quantise(weight.to(DEVICE)), fp8.quantise(x.to(DEVICE))
     rounded, rounded_x = (codes.double() * scales).cpu(), (own_codes.double() * own_scales).cpu()
     assert_close(scales, fp8.quantise_torch(weight)[1])
+    assert fp8.quantise(weight.T.contiguous().T.to(DEVICE))[0].float().equal(codes.float())
     if DEVICE.type == "cuda":  # the interpreter's conversion does not round to the nearest
         torch.testing.assert_close(rounded, weight.double(), rtol=2**-4, atol=1e-6)
     assert_close(fp8.product(x.to(DEVICE), codes, scales, bias.to(DEVICE)), rounded_x @ rounded.T + bias)

@@ -1,8 +1,11 @@
+import numba
 import numpy as np
 import pytest
 import torch
 
+from tercet_common.errors import StartError
 from tercet_core.batch import Batch, Chunk
+from tercet_core.kernels import attention_cpu
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.attention_cpu import CpuAttention, dense_attention
 from tercet_core.kernels.cpu import packed_product
@@ -49,3 +52,20 @@ def test_dense_attention_equals_torchs_at_any_size(runs, length, heads, size):
     apart = (part.double().unflatten(0, (runs, length)).transpose(1, 2) for part in (q, k, v))
     wanted = torch.nn.functional.scaled_dot_product_attention(*apart).transpose(1, 2).reshape(runs * length, -1)
     torch.testing.assert_close(dense_attention(q, k, v, length).double(), wanted, atol=5e-4, rtol=0)
+
+
+def test_a_cached_kernel_is_not_taken_once_a_constant_of_another_file_has_changed(monkeypatch, tmp_path):
+    build = attention_cpu.kernel.__wrapped__
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [build().cache_hits, build().cache_hits] == [0, 1]
+    monkeypatch.setattr(attention_cpu, "PAGE", 2 * PAGE)
+    assert build().cache_hits == 0
+
+
+def test_with_no_folder_to_cache_the_kernel_in_the_error_names_the_remedy(monkeypatch):
+    def refuse(locator):
+        raise PermissionError
+
+    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
+    with pytest.raises(StartError, match="NUMBA_CACHE_DIR"):
+        attention_cpu.kernel.__wrapped__()

@@ -6,7 +6,10 @@ from the result of its prompt.
 """
 
 import functools
+import inspect
 import math
+import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ import torch
 from numba import carray, cfunc, njit, types
 from torch import Tensor
 
+from tercet_common.errors import StartError
 from tercet_core.batch import Layout, Span, Token, cut_queries
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.fp8 import FP8
@@ -74,7 +78,13 @@ class CpuAttention:
 @functools.cache
 def kernel() -> Any:
     """The first call on a machine compiles it, in a few seconds. Later ones find it in Numba's cache."""
-    return cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(_attend)
+    # That cache notices a change to this file alone, so the kernel is named after all else that is compiled into it.
+    borrowed = (Path(inspect.getfile(launch)).read_text(), WIDE, PAGE, list(Token), list(Span))
+    _attend.__qualname__ = f"_attend_{zlib.crc32(repr(borrowed).encode()):x}"
+    try:
+        return cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(_attend)
+    except RuntimeError as error:
+        raise StartError(f"Numba failed ({error}). Set NUMBA_CACHE_DIR to a folder that can be written.") from error
 
 
 def dense_attention(queries: Tensor, keys: Tensor, values: Tensor, length: int) -> Tensor:

@@ -23,7 +23,8 @@ NARROW, WIDE = (16, 32) if binding.get_host_cpu_features().get("avx512f") else (
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FUSED = ("contract",)
 
-_parallel = ctypes.CDLL(None).GOMP_parallel  # torch's own threads: a second pool would spin beside them
+# torch's own threads: a second pool would spin beside them. Only its builds with MKL make OpenMP's symbols global.
+_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 
