@@ -17,6 +17,7 @@ from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary, load_tokenizer
 from tercet_core import card, pools
 from tercet_core.devices import runs_triton
+from tercet_core.kernels import attention_cpu, fp8
 from tercet_core.leases import Leases
 from tercet_core.models.family import Family, TowerFamily, VisionFamily, family_of
 from tercet_core.models.vision import Tower
@@ -148,6 +149,8 @@ class _Tensors:
     def load_decoder(self, memory_bytes: int, ranks: Ranks | None) -> None:
         """The KV pool gets what memory is left, on the rank that has least."""
         settings, family, weights = self._settings, self._family, self.weights
+        if "fp8" in (settings.quantization, settings.kv_cache_dtype):
+            fp8.check_device(self._device)
         if ranks:
             together = Collectives(ranks, self._device)
             weights = weights.split(Shard(ranks.number, ranks.size, together.sum))
@@ -221,6 +224,8 @@ class _Builder:
         if tensors.tower:
             if runs_triton(self._device):
                 towers.warm_up(tensors.tower, family, self._processor)
+            else:
+                attention_cpu.kernel()
             encode = partial(towers.encode, tensors.tower, tensors.pools["embeddings"])
             roles.append(Encoder(site, self._preparers, encode, *pace.towers))
         if runner and "p" in self._roles:
