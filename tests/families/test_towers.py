@@ -206,6 +206,7 @@ REFUSED = {
     "image_aspect_ratio is 'pad'": ("vila", lambda c: c.update(image_aspect_ratio="pad")),
     "s2 is True": ("vila", lambda c: c.update(s2=True)),
     "min_num_patches": ("nemotron_vl", lambda c: c["vision_config"]["args"].update(min_num_patches=1024)),
+    "lacks or misnames 'llm_config'": ("nemotron_vl", lambda c: c.pop("llm_config")),
     "ps_version": ("nemotron_vl", lambda c: c.update(ps_version="v1")),
     "proj_prenorm": ("hyperclovax_seed", lambda c: c.update(proj_prenorm=True)),
     "num_experts_per_tok": ("qwen3_vl_moe", lambda c: c["text_config"].update(num_experts_per_tok=13)),

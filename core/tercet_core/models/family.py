@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from PIL.Image import Image
-from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, AutoProcessor, GenerationConfig, PreTrainedConfig
 
 from tercet_common.errors import InvalidRequestError, StartError
 from tercet_common.vocabulary import load_tokenizer
@@ -52,6 +52,15 @@ class Family:
 
     def files(self, folder: Path) -> list[Path]:
         return weight_files(folder)
+
+    def generation_config(self, folder: Path) -> Any:
+        """The checkpoint's end tokens, and its defaults for decoding."""
+        if not (file := folder / "generation_config.json").exists():
+            return GenerationConfig.from_model_config(self.config)
+        try:
+            return GenerationConfig.from_pretrained(folder)
+        except (OSError, TypeError, ValueError) as error:
+            raise StartError(f"{file} is not valid: {error}") from None
 
     @property
     def context(self) -> int:
@@ -182,6 +191,8 @@ def family_of(folder: Path) -> Family:
         quantised.check(quantisation)
     try:
         config = _FAMILIES[architecture].read_config(folder, stated)
+    except KeyError as error:
+        raise StartError(f"{folder / 'config.json'} is not valid: it lacks or misnames {error}.") from None
     except Exception as error:  # transformers' checks raise many kinds
         raise StartError(f"{folder / 'config.json'} is not valid: {error}") from None
     return _FAMILIES[architecture](config)

@@ -61,6 +61,9 @@ class Vila(Llava):
     def files(self, folder: Path) -> list[Path]:
         return [file for part in _PARTS for file in weight_files(folder / part)]
 
+    def generation_config(self, folder: Path) -> Any:
+        return super().generation_config(folder / "llm")
+
     @property
     def marker(self) -> int:
         return self.config.marker
