@@ -159,5 +159,7 @@ def test_a_video_is_thinned_out_and_scaled_down_to_the_limits(model):
     ]:
         with pytest.raises(InvalidRequestError, match=cause):
             prepared(preparer, long, **options)
+    with pytest.raises(InvalidRequestError, match="from 2 to 2"):  # they would have less than a token each
+        prepared(preparer_of(model, max_video_tokens=32), video(9, 70), num_frames=68)
     with pytest.raises(InvalidRequestError, match=r"4000x16 video.*aspect ratio"):
         prepared(preparer, video(9, 2, (4000, 16)))

@@ -87,19 +87,20 @@ class GridFamily(WholeImageFamily, VideoFamily):
 def _sample(videos: Any, video: Video, room: VideoRoom, fps: Any, count: Any) -> list[int]:
     """The frames that transformers' processor takes."""
     depth, problem = videos.temporal_patch_size, None
+    most = max(min(room.frames, room.embeddings // _LEAST_EMBEDDINGS), depth)
     if fps is not None and count is not None:
         problem = "Give fps or num_frames, not both."
     elif fps is not None and not (type(fps) in (int, float) and 0 < fps <= 1000):
         problem = "The video option 'fps' must be a number above 0, up to 1000."
-    elif count is not None and not (type(count) is int and depth <= count <= room.frames):
-        problem = f"The video option 'num_frames' must be a whole number from {depth} to {room.frames}."
+    elif count is not None and not (type(count) is int and depth <= count <= most):
+        problem = f"The video option 'num_frames' must be a whole number from {depth} to {most}."
     if problem:
         raise InvalidRequestError(problem, "mm_processor_kwargs")
     if video.count < depth:
         return [0] * depth
     sampler = copy.copy(videos)
     sampler.fps = sampler.num_frames = None
-    sampler.max_frames = max(min(videos.max_frames, room.frames, room.embeddings // _LEAST_EMBEDDINGS), depth)
+    sampler.max_frames = min(videos.max_frames, most)
     rate = None if count else fps or videos.fps or _FPS
     if count and count >= video.count:
         count = video.count // depth * depth

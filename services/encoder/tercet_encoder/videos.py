@@ -147,9 +147,8 @@ class VideoFile:
         if not self._stamped or stream.codec_context.name != "h264":
             return set()
         shown = self._times.searchsorted(moments) - 1
-        return set(
-            np.delete(self._times, [*shown, *np.maximum(shown - 1, 0), -1]).tolist()
-        )  # a frame may come as two fields
+        before = np.maximum(shown - 1, 0)  # a frame may come as two fields
+        return set(np.delete(self._times, [*shown, *before, -1]).tolist())
 
     def _decode(
         self, container: InputContainer, stream: av.VideoStream, unwanted: Container[float] = ()
