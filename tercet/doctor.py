@@ -71,6 +71,7 @@ class Doctor:
             return
         for number, free in enumerate(self._gpus):
             gpu = torch.cuda.get_device_properties(number)
+            self._gpus[number] = gpu.total_memory  # what the model must fit: its own worker may be what fills it
             text = f"{number}: {gpu.name}, {decimal(free)} of {decimal(gpu.total_memory)} free."
             if gpu.major < 8:
                 yield Finding("FIX", f"{text} It lacks bfloat16: use an Ampere or later GPU.")

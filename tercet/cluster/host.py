@@ -110,6 +110,8 @@ class Host:
             probe = pool.submit(lambda: [] if ray_places else memory.free_on_gpus())
             folder = fetch_model(settings, self._progress, weights=not ray_places, sizes=sizes)
         encodes, gpus = has_encoder(folder), self._lendable_gpus() if ray_places else len(probe.result())
+        if not gpus and not ray_places:
+            _check_no_gpu_was_given()
         workers = workers or default_workers(gpus, encodes, settings.tensor_parallel)
         workers = workers if encodes else without_encoders(workers)
         spec = ",".join(map(str, workers))
@@ -196,6 +198,16 @@ class Host:
         for field in files:
             if (file := getattr(settings, field)) and not os.path.isfile(file):
                 raise StartError(f"{_flag(field)}: there is no file {file}.", field)
+
+
+def _check_no_gpu_was_given() -> None:
+    """Kubernetes' device plugin and `docker --gpus` name a container's GPUs. CUDA images say `all`, with or without."""
+    given = os.environ.get("NVIDIA_VISIBLE_DEVICES", "")
+    if given not in ("", "all", "none", "void") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        raise StartError(
+            f"This container was given a GPU ({given}), but CUDA finds none. Run it with NVIDIA's runtime (in the "
+            "chart, workers.runtimeClassName: nvidia). To serve on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        )
 
 
 def _flag(field: str) -> str:

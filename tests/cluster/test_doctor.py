@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from tercet import doctor
-from tercet.cluster import memory, transports
+from tercet.cluster import Host, memory, transports
 from tercet.cluster.addresses import ANY_PORT
+from tercet_common.errors import StartError
 from tercet_common.settings import Settings
 from tercet_core import lanes
 from tests.support.hosts import free_port
@@ -91,6 +92,17 @@ def test_a_gpu_that_cuda_does_not_find_and_a_small_shared_memory_are_faults(tmp_
     assert "--shm-size" in faults(host.memory())
 
 
+def test_a_worker_that_was_given_a_gpu_does_not_fall_back_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(memory, "free_on_gpus", list)
+    monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", "GPU-5e0c")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    host = Host(Settings(model=str(model_folder("llama"))), "worker", "d")
+    with pytest.raises(StartError, match="runtimeClassName"):
+        host._plan(host._workers())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert [seat.gpu for seat in host._plan(host._workers()).seats] == [None]
+
+
 def test_an_absent_head_and_a_model_without_weights_are_faults(tmp_path):
     folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
     host = doctor.Doctor(Settings(model=str(folder), ray_address=f"127.0.0.1:{free_port()}"))
@@ -98,6 +110,19 @@ def test_an_absent_head_and_a_model_without_weights_are_faults(tmp_path):
     assert not faults(host.model())
     (folder / "model.safetensors").unlink()
     assert "no safetensors" in faults(host.model())
+
+
+def test_a_model_is_not_too_large_for_a_gpu_that_its_own_worker_fills(monkeypatch):
+    import torch
+
+    gpu = SimpleNamespace(name="H100", total_memory=80 << 30, major=9)
+    host = doctor.Doctor(Settings(model=str(model_folder("llama"))))
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "free_on_gpus", lambda: [1024])
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "get_device_properties", lambda number: gpu)
+        assert "Another process" in next(host.gpus()).text
+    assert not faults(host.model())
 
 
 @pytest.mark.chaos
