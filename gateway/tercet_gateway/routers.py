@@ -115,6 +115,7 @@ class Routers:
                 await router.check()
         finally:
             del self._routers[address]
+            self._model = None  # those that replace it may have other settings
             await router.channel.close()
 
     async def _try_each(self, attempt: Callable[[InferenceStub], Awaitable[T]], cleanup: ExitStack) -> T:

@@ -101,3 +101,17 @@ def test_without_an_api_key_a_gateway_shows_a_token_that_is_not_the_secret(pair,
     run([pair[0].address], lambda routers: routers.call("Generate", REQUEST))
     assert pair[0].metadata["authorization"] == f"Bearer {secret.token()}"
     assert "sixteen" not in secret.token()
+
+
+def test_a_gateway_forgets_what_a_replaced_router_said_of_the_model(pair):
+    old, new = pair
+    new.model.default_sampling.temperature, addresses = 0.5, [old.address]
+
+    async def scenario(routers):
+        assert await routers.model() == old.model
+        addresses[:] = [new.address]
+        old.server.stop(0).wait()
+        await ask_until(routers, lambda: old.address not in routers._routers)
+        assert await routers.model() == new.model
+
+    run(addresses, scenario)
