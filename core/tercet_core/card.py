@@ -4,8 +4,6 @@ import hashlib
 import json
 from pathlib import Path
 
-from transformers import GenerationConfig
-
 from tercet_common.errors import StartError
 from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary
@@ -26,10 +24,7 @@ def model_facts(
     settings: Settings, folder: Path, family: Family, vocabulary: Vocabulary, eos: int | None
 ) -> pb.ModelFacts:
     """`eos` is the tokenizer's end token, for a checkpoint that names none."""
-    if (folder / "generation_config.json").exists():
-        generation = GenerationConfig.from_pretrained(folder)
-    else:
-        generation = GenerationConfig.from_model_config(family.config)
+    generation = family.generation_config(folder)
     ends = eos if generation.eos_token_id is None else generation.eos_token_id
     return pb.ModelFacts(
         max_model_len=max_model_len(settings, family),
