@@ -16,8 +16,10 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NoReturn
 
 from tercet_common import logs
@@ -31,6 +33,7 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _PR_SET_PDEATHSIG = 1
+_CANCEL_SECONDS = 0.1  # how soon a cancelled call loses its helper
 _BROKEN = (OSError, EOFError, pickle.UnpicklingError)
 log = logging.getLogger(__name__)
 
@@ -104,7 +107,8 @@ class _Template:
 
 
 class Sandbox:
-    """Runs calls of `factory(*args)` in up to `processes` helpers, one call at a time in each."""
+    """Runs calls of `factory(*args)` in up to `processes` helpers, one call at a time in each. Calls that are marked
+    as long have as many again, so that the others never wait behind them."""
 
     def __init__(self, factory: Callable[..., Callable[..., Any]], args: tuple[Any, ...], processes: int) -> None:
         self._recipe = factory, args
@@ -112,36 +116,45 @@ class Sandbox:
         self._template: _Template | None = None
         self._idle: list[tuple[int, _Channel]] = []  # A stack, so that the warmest helper is used again.
         self._closed = False
-        self._threads = ThreadPoolExecutor(processes, thread_name_prefix="sandbox")
-        self._started = self._threads.submit(lambda: self._idle.append(self._take()))
+        self._queues = {long: ThreadPoolExecutor(processes, thread_name_prefix="sandbox") for long in (False, True)}
+        self._started = self._queues[False].submit(lambda: self._idle.append(self._take()))
 
     def wait_ready(self) -> None:
         """Raises what the factory raised."""
         self._started.result()
 
-    def submit(self, *args: Any, timeout: float) -> Future[Any]:
-        """The time counts from when a helper takes the call. Past it, the future has a TimeoutError."""
-        return self._threads.submit(self._call, args, timeout)
+    def submit(self, *args: Any, timeout: float, long: bool = False) -> Future[Any]:
+        """The time counts from when a helper takes the call. Past it, the future has a TimeoutError. Cancelling the
+        future ends the call, even if it is under way."""
+        call: Future[Any] = Future()  # The executor's own cannot be cancelled once it runs.
+        self._queues[long].submit(self._call, args, timeout, call.cancelled).add_done_callback(partial(_settle, call))
+        return call
 
     def close(self) -> None:
         self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for queue in self._queues.values():
+            queue.shutdown(wait=False, cancel_futures=True)
         if self._template:
             self._template.close()
-        self._threads.shutdown()
+        for queue in self._queues.values():
+            queue.shutdown()
         for _, channel in self._idle:
             channel.socket.close()
         if self._template:
             self._template.close()
             self._template.channel.socket.close()
 
-    def _call(self, args: tuple[Any, ...], timeout: float) -> Any:
+    def _call(self, args: tuple[Any, ...], timeout: float, cancelled: Callable[[], bool]) -> Any:
+        if cancelled():
+            return None
         helper = pid, channel = self._take()
         reply = None
         try:
             channel.send(args)
-            if channel.readable(timeout):
-                reply = channel.receive()
+            deadline = time.monotonic() + timeout
+            while not reply and not cancelled() and (left := deadline - time.monotonic()) > 0:
+                if channel.readable(min(left, _CANCEL_SECONDS)):
+                    reply = channel.receive()
         except _BROKEN:
             raise InternalError("a helper process crashed on this request") from None
         finally:
@@ -188,6 +201,16 @@ class Sandbox:
         assert self._template
         self._template.kill(pid)
         channel.socket.close()
+
+
+def _settle(call: Future[Any], work: Future[Any]) -> None:
+    if work.cancelled():
+        call.cancel()
+    elif call.set_running_or_notify_cancel():
+        if error := work.exception():
+            call.set_exception(error)
+        else:
+            call.set_result(work.result())
 
 
 def _attempt(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, TercetError | None]:

@@ -87,6 +87,22 @@ def test_a_cancelled_call_is_never_run(sandbox, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_cancelling_a_call_that_is_under_way_ends_its_helper(sandbox, tmp_path):
+    pid, began = run(sandbox, "os.getpid()"), tmp_path / "began"
+    slow = sandbox.submit("value.touch(), time.sleep(100)", began, timeout=100)
+    while not began.exists():
+        time.sleep(0.01)
+    assert slow.cancel()
+    wait_until_gone([pid])
+    assert run(sandbox, "3") == 3
+
+
+def test_long_calls_leave_helpers_for_the_others(sandbox):
+    calls = [sandbox.submit("time.sleep(100)", None, timeout=100, long=True) for _ in range(4)]
+    assert run(sandbox, "3") == 3
+    assert not any(call.done() for call in calls)
+
+
 def test_a_factory_that_fails_fails_the_start():
     sandbox = Sandbox(evaluator, (StartError("no tokenizer"),), 1)
     with contextlib.closing(sandbox), pytest.raises(StartError, match="no tokenizer"):
