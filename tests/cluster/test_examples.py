@@ -1,22 +1,28 @@
-"""Each file in examples/, as a user runs it against `make run`."""
+"""Each file in examples/, and the examples of the README and the API reference, as a user runs them."""
 
 import json
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
+import openai
+
+from tests.support.docs import ROOT, blocks, commands
 from tests.support.models import SMOLVLM
+from tests.support.programs import program
 from tests.support.served import Setup, on_cluster
+from tests.support.video_files import film, scenes, video_url
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES, API = ROOT / "examples", "docs/api.md"
 on_make_run = on_cluster(Setup(SMOLVLM, workers="e,p,d"))
 
 
-def run(*words, cluster=None):
+def run(*words, cluster=None, cwd=ROOT, input=""):
     where = {"TERCET_URL": cluster.http_url, "TERCET_ADDRESS": cluster.grpc_address} if cluster else {}
-    done = subprocess.run([sys.executable, *words], env=os.environ | where, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *words], env=os.environ | where, cwd=cwd, input=input, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -31,9 +37,8 @@ def test_the_photo_shows_a_cat(cluster):
 
 
 @on_make_run
-def test_the_readmes_example_sees_the_cat(cluster, monkeypatch):
-    monkeypatch.chdir(EXAMPLES.parent)
-    [code] = re.findall(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
+def test_the_readmes_example_sees_the_cat(cluster):
+    [code] = blocks("README.md", "python")
     assert "cat" in run("-c", code.replace("http://127.0.0.1:8000", cluster.http_url)).lower()
 
 
@@ -51,11 +56,45 @@ def test_the_python_client_gets_beams_and_an_ordered_batch(cluster):
 
 
 @on_make_run
-def test_the_commands_chat_report_and_answer_a_batch(cluster, tmp_path):
-    flags = ["--image", EXAMPLES / "cat.jpg", "--low-detail", "--beams", "2", "--max-tokens", "16"]
-    assert "cat" in run("-m", "tercet", "chat", "What animal is this?", *flags, cluster=cluster).lower()
-    assert run("-m", "tercet", "status", cluster=cluster).count(" ready ") == 3
-    run("-m", "tercet", "batch", EXAMPLES / "batch.jsonl", output := tmp_path / "results.jsonl", cluster=cluster)
-    bodies = {each["custom_id"]: each["response"]["body"] for each in map(json.loads, output.read_text().splitlines())}
+def test_the_references_python_example_sees_the_cat(cluster):
+    [code] = blocks(API, "python")
+    assert run("-c", code.replace("127.0.0.1:50051", cluster.grpc_address)) == "{'animal': 'cat'}\n"
+
+
+@on_make_run
+def test_the_references_grpcurl_gets_a_beam(cluster):
+    [[_, *words]] = commands(API, "grpcurl")
+    words[words.index("127.0.0.1:50051")] = cluster.grpc_address
+    [choice] = json.loads(subprocess.check_output([program("grpcurl"), *words]))["choices"]
+    assert choice["text"] and choice["score"] < 0
+
+
+@on_make_run
+def test_the_references_commands_chat_report_and_answer_a_batch(cluster, tmp_path):
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+
+    def tercet(name, flag=None, **more):
+        words = next(words for words in commands(API, "tercet", name) if flag is None or flag in words)
+        return run("-m", *words, cluster=cluster, cwd=tmp_path, **more)
+
+    question = "Is the sea wet? Answer in one word."
+    assert tercet("chat", input=question) == run("-m", "tercet", "chat", question, cluster=cluster) != "\n"
+    assert "cat" in tercet("chat", "--image").lower()
+    assert tercet("status").count(" ready ") == 3
+    tercet("batch")
+    results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+    bodies = {each["custom_id"]: each["response"]["body"] for each in results}
     assert bodies["sky"]["choices"][0]["message"]["content"] and len(bodies["story"]["choices"]) == 2
     assert re.fullmatch(r"\d{4}", bodies["year"]["output"][0]["content"][0]["text"])
+
+
+@on_cluster(Setup("qwen3_vl", workers="e,p,d", prefill_chunk=37))
+def test_the_references_video_message_and_command_get_the_same_answer(cluster, tmp_path):
+    (tmp_path / "clip.mp4").write_bytes(clip := film(scenes(1, 25)))
+    [block] = blocks(API, "json")
+    message = json.loads(block.replace("data:video/mp4;base64,...", video_url(clip)))
+    with openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none") as client:
+        reply = client.chat.completions.create(model="qwen3_vl", messages=[message], max_tokens=32, temperature=0)
+    [words] = (words for words in commands(API, "tercet", "chat") if "--video" in words)
+    answer = reply.choices[0].message.content
+    assert answer and run("-m", *words, cluster=cluster, cwd=tmp_path).split() == answer.split()
