@@ -167,6 +167,8 @@ class Dispatcher:
         for other in self._links.values():
             other.report_lost(link)
         self._survey()
+        if self.ready:  # otherwise requests wait for it to come back, and must fit it then
+            self._take_facts(self.facts, [other for other in self._links.values() if other.paired])
         for ticket in list(self.attempts.values()):
             if ticket.attempt and link.id in ticket.attempt.links:
                 ticket.on_lost(link)
@@ -195,17 +197,7 @@ class Dispatcher:
             encodes = self._may_encode and (model.encoder_decoder or model.HasField("image_marker"))
             if not placement.routes(group, placement.with_role(group, "e") if encodes else [None]):
                 return
-        cards = [member.card for member in group]
-        self.facts = pb.Card(
-            fingerprint=fingerprint,
-            model=model,
-            page_tokens=link.card.page_tokens,
-            kv_tokens=min((card.kv_tokens for card in cards if card.kv_tokens), default=self.facts.kv_tokens),
-            state_pages=max((card.state_pages for card in cards if card.kv_tokens), default=self.facts.state_pages),
-            embedding_tokens=min(
-                (card.embedding_tokens for card in cards if card.embedding_tokens), default=self.facts.embedding_tokens
-            ),
-        )
+        self._take_facts(link.card, group)
         for member in group:
             member.paired = True
         # Ahead of need, so that no request waits for NIXL's handshake.
@@ -213,6 +205,20 @@ class Dispatcher:
             for reader, source in ((prefill, encoder), (decode, prefill)):
                 if source and source is not reader:
                     reader.introduce(source)
+
+    def _take_facts(self, card: pb.Card, group: list[Link]) -> None:
+        """A request must fit the smallest pools in the group."""
+        cards, old = [member.card for member in group], self.facts
+        self.facts = pb.Card(
+            fingerprint=card.fingerprint,
+            model=card.model,
+            page_tokens=card.page_tokens,
+            kv_tokens=min((each.kv_tokens for each in cards if each.kv_tokens), default=old.kv_tokens),
+            state_pages=max((each.state_pages for each in cards if each.kv_tokens), default=old.state_pages),
+            embedding_tokens=min(
+                (each.embedding_tokens for each in cards if each.embedding_tokens), default=old.embedding_tokens
+            ),
+        )
 
     def _survey(self) -> None:
         usable = self.usable = [link for link in self._links.values() if link.paired and link.status.state == "ready"]

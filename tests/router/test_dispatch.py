@@ -12,7 +12,8 @@ from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 from tercet_router import placement, ticket
 from tercet_router.journal import Journal, StrayedError
-from tests.support.toy import POISON, Wired, toy_answer
+from tercet_router.links import Link
+from tests.support.toy import POISON, Toy, Wired, toy_answer
 
 LONG = list(range(2, 900))
 
@@ -351,3 +352,21 @@ async def test_any_order_of_delays_crashes_and_hang_ups_ends_every_request_once(
     await wired.run(1)
     assert all(task.cancelled() or task.result() == answer for task, answer in asked.items())
     wired.assert_clean()
+
+
+def test_a_small_pool_limits_requests_until_a_larger_worker_has_replaced_it():
+    wired = Wired()
+
+    def join(name, kv_tokens):
+        toy = wired.toys[name] = Toy(name, False)
+        toy.card.kv_tokens = kv_tokens
+        wired.links[name] = Link(toy.card, toy.status())
+        wired.dispatcher.joined(wired.links[name])
+
+    join("p0", 4096), join("d0", 256)
+    wired.kill("d0")
+    assert wired.dispatcher.facts.kv_tokens == 256
+    join("d1", 256), join("d2", 1024)
+    assert wired.dispatcher.facts.kv_tokens == 256
+    wired.kill("d1")
+    assert wired.dispatcher.facts.kv_tokens == 1024
