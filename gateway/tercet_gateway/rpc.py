@@ -21,6 +21,7 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
+_PING_OPTIONS = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
 
 _ERRORS: dict[grpc.StatusCode, type[errors.TercetError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
@@ -40,6 +41,8 @@ class Access:
     api_key: str | None = field(default=None, repr=False)
     tls: bool | str | Path = False
     tls_name: str | None = None
+    patience: float | None = None
+    """Calls fail once the router has been silent for this long, and then as long again after a ping."""
 
     @classmethod
     def of(cls, settings: Settings) -> "Access":
@@ -55,18 +58,20 @@ class Access:
     def channel(self, address: str) -> grpc.Channel:
         if self.tls:
             return grpc.secure_channel(address, self._credentials(), self._options())
-        return grpc.insecure_channel(address, _OPTIONS)
+        return grpc.insecure_channel(address, self._options())
 
     def async_channel(self, address: str) -> grpc.aio.Channel:
         if self.tls:
             return grpc.aio.secure_channel(address, self._credentials(), self._options())
-        return grpc.aio.insecure_channel(address, _OPTIONS)
+        return grpc.aio.insecure_channel(address, self._options())
 
     def _credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(None if isinstance(self.tls, bool) else Path(self.tls).read_bytes())
 
     def _options(self) -> tuple[tuple[str, int | str], ...]:
-        return (*_OPTIONS, ("grpc.ssl_target_name_override", self.tls_name)) if self.tls_name else _OPTIONS
+        name = [("grpc.ssl_target_name_override", self.tls_name)] if self.tls_name else []
+        pings = [(option, int(self.patience * 1000)) for option in _PING_OPTIONS] if self.patience else []
+        return (*_OPTIONS, *name, *pings)
 
 
 def _certified_name(path: Path) -> str:

@@ -5,6 +5,7 @@ import math
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 
 import uvicorn
 from starlette.applications import Starlette
@@ -54,9 +55,10 @@ async def serve(
 
     With `own_router`, there is one router that no other gateway has, and `/metrics` includes that router's.
     """
+    access = replace(Access.of(settings), patience=settings.freeze_timeout)  # a lost host closes no connection
     async with (
         aclosing(Monitor(settings, own_router)) as monitor,
-        aclosing(Routers(routers, Access.of(settings))) as links,
+        aclosing(Routers(routers, access)) as links,
         aclosing(Images(settings)) as images,
     ):
         config = uvicorn.Config(

@@ -187,6 +187,8 @@ async def serve(
             # A burst waits for admission, which answers it, instead of being cancelled inside gRPC.
             ("grpc.server.max_pending_requests", 1 << 16),
             ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
+            # A gateway pings a quiet connection. By default, gRPC hangs up on the third ping in five minutes.
+            ("grpc.http2.min_ping_interval_without_data_ms", int(settings.freeze_timeout * 500)),
         ],
     )
     port = _bind(server, settings)

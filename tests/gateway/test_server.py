@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import select
 import socket
 import ssl
 import subprocess
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -192,3 +194,34 @@ def test_tls_reaches_a_router_whose_certificate_has_another_name_and_an_unknown_
             assert client.chat("Hello").text == "Hi there"
         with tercet.Client.of(settings, stranger.address) as client, pytest.raises(tercet.errors.UnavailableError):
             client.chat("Hello")
+
+
+@contextlib.contextmanager
+def cable(router):
+    """Another address for the router. Once `cut` is set, its connection carries nothing and stays open."""
+
+    def carry():
+        with listener, listener.accept()[0] as near, socket.create_connection(router.address.split(":")) as far:
+            listener.close()
+            while not cut.is_set():
+                for end in select.select([near, far], [], [], 0.02)[0]:
+                    (far if end is near else near).sendall(end.recv(1 << 16))
+            done.wait()
+
+    listener, cut, done = socket.create_server(("127.0.0.1", 0)), threading.Event(), threading.Event()
+    threading.Thread(target=carry, daemon=True).start()
+    try:
+        yield SimpleNamespace(address=f"127.0.0.1:{listener.getsockname()[1]}", cut=cut)
+    finally:
+        cut.set(), done.set()
+
+
+def test_a_stream_ends_with_an_error_when_its_routers_host_vanishes(router):
+    router.script = [piece("Hi"), HANG]
+    with ThreadPoolExecutor() as pool, cable(router) as way, start_gateway(way, freeze_timeout=1) as gateway:
+        connection = gateway.connection()
+        connection.request("POST", "/v1/completions", json.dumps({"prompt": "a", "stream": True}))
+        response = connection.getresponse()
+        assert b"Hi" in response.readline()
+        way.cut.set()
+        assert b'"error"' in pool.submit(response.read).result(20)
