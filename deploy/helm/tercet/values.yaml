@@ -6,6 +6,7 @@ model: ""
 # The settings of `tercet serve --help`, spelt as in a --config file. The chart sets addresses and ports itself.
 settings:
   log_format: json
+  lease_timeout: 300 # without RDMA, a burst of long prompts can take minutes to reach decode
 
 # Text files by name, which every pod finds in /etc/tercet/files: a chat template, a logits processor's module.
 files: {}
