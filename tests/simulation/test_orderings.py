@@ -255,3 +255,11 @@ def test_the_simulation_finds_a_planted_fault(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
     with pytest.raises(AssertionError, match="seed"):
         asyncio.run(simulate_all(range(2000)))
+
+
+def test_a_prompt_that_a_smaller_prefill_pool_can_never_hold_is_refused_and_not_queued():
+    host = Host(World(0), "p", "p")
+    order = {"prompt": {"tokens": [5] * host.site.kv.total * PAGE}}
+    host.orders.append(pb.Orders(signals=[pb.Signal(attempt=1, sender="d", prefill=order)]))
+    host.step()
+    assert [signal.failed.cause for reports in host.reports for signal in reports.signals] == [pb.Failed.INVALID]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tercet_common.errors import InvalidRequestError
 from tercet_core.batch import Batch, Chunk
 from tercet_core.models.family import Family
 from tercet_core.pages import PAGE, pages_for, prefix_keys, slots_of
@@ -63,6 +64,9 @@ class Prefill(Role):
     def on_prefill(self, signal: pb.Signal) -> None:
         order = signal.prefill
         tokens = np.array(order.prompt.tokens, np.int32)
+        # The router may have admitted it before this worker joined. In the queue, it would hold up all others for ever.
+        if not order.pages and (needed := self._pages_for(len(tokens))) > self._site.kv.total:
+            raise InvalidRequestError(f"The prompt needs {needed} KV pages, and the pool has {self._site.kv.total}.")
         embedded = np.zeros(len(tokens), bool)
         for image in order.prompt.images:
             own = tokens[image.start : image.end]
@@ -120,13 +124,16 @@ class Prefill(Role):
                 self._planned.append((prompt, chunk, batch.add_chunk(chunk)))
                 budget -= len(chunk.tokens)
 
+    def _pages_for(self, tokens: int) -> int:
+        return pages_for(tokens) + self._state_pages + 1
+
     def _admit(self, prompt: _Prompt) -> bool:
         """Reserve KV pages, then room for embeddings, and only then ask for those."""
         site, order, images = self._site, prompt.order, prompt.order.prompt.images
         if order.pages:
             pages, cached = list(order.pages), order.pages_present
             site.kv.share(pages)
-        elif taken := site.kv.take(pages_for(len(prompt.tokens)) + self._state_pages + 1, prompt.keys):
+        elif taken := site.kv.take(self._pages_for(len(prompt.tokens)), prompt.keys):
             pages, cached = taken
         else:
             return False
