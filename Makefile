@@ -23,11 +23,11 @@ run: $(INSTALLED)
 	$(PYTHON) -m tercet serve $(MODEL) --workers $(WORKERS) $(ARGS)
 
 test: $(INSTALLED) $(TOOLS)
-	$(PYTHON) -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA GPU.')"
-	$(PYTHON) -m pytest tests/core tests/gpu tests/engine/test_decoding.py
+	$(PYTHON) -m pytest tests/core tests/gpu tests/recurrent tests/engine/test_decoding.py
 	$(PYTHON) -m bench --scale gpu --runs 1 $(ARGS)
 
 test-clients: $(INSTALLED) $(if $(INSTALLED),.venv/clients/installed)

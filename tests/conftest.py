@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import zlib
 
 import pytest
 
@@ -14,9 +15,12 @@ def _wanted(item):
     return "".join(f"{kind} {params[kind]!r}" for kind in ("cluster", "engine") if kind in params)
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server come last, and in a row, so that each server starts once."""
+    """Tests that share a server, or else a file, run in a row and in one process, so that each server starts once."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(f"{zlib.crc32((_wanted(item) or str(item.path)).encode()):x}"))
+    yield
     items.sort(key=_wanted)
 
 
