@@ -142,7 +142,7 @@ class Helpers:
         self.pending = []
         self.meter = Meter()
 
-    def submit(self, data, *_, timeout):
+    def submit(self, data, *_, timeout, long=False):
         layout = pb.ImageLayout(hash=data, tokens=[IMAGE] * data[0], embeddings=data[0], placeholder=IMAGE)
         return self._later(iter([(layout.SerializeToString(), Picture(np.array(embeddings_of(data)), ""))]))
 
