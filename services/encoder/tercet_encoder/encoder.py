@@ -64,10 +64,9 @@ class Encoder(Role):
         order = signal.describe
         assert self._preparers
         videos = [index in order.videos for index in range(len(order.images))]
+        prepare = partial(self._preparers.submit, timeout=_PREPARE_SECONDS)
         self._prepared[signal.attempt] = futures = [
-            self._preparers.submit(
-                image.data, video, image.low_detail, order.options_json, order.cache_salt, timeout=_PREPARE_SECONDS
-            )
+            prepare(image.data, video, image.low_detail, order.options_json, order.cache_salt, long=video)
             for image, video in zip(order.images, videos, strict=True)
         ]
         self._collect(signal.attempt, futures, videos, [])
