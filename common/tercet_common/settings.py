@@ -15,6 +15,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str = Field(description="A Hugging Face name or a folder.")
+    revision: str | None = Field(None, description="A commit, tag or branch of a Hugging Face model. Default: main.")
     served_model_name: str | None = Field(None, description="The name that clients use. Default: MODEL.")
     workers: str | None = Field(
         None, description="Such as epd, e,pd or e,2p,4d. Default: epd on one device, a split on several."

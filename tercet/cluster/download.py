@@ -21,12 +21,14 @@ def fetch_model(
     """`sizes` are the numbers of ranks that the model is to be split into."""
     name = settings.model
     if (folder := Path(name).expanduser()).is_dir():
+        if settings.revision:
+            raise StartError(f"--revision is for a Hugging Face name, and {name} is a folder.", "revision")
         return folder.resolve()
     if name.startswith(("/", ".", "~")):
         raise StartError(f"There is no folder {name}. MODEL is a folder or a Hugging Face name.", "model")
 
     progress(f"Looking up {name}")
-    folder = _snapshot(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
+    folder = _snapshot(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"], revision=settings.revision)
     if any(parts := _parts(folder)):
         _snapshot(name, allow_patterns=[part + file for part in parts for file in _SMALL_FILES], revision=folder.name)
     if settings.load_format == "dummy":
@@ -49,9 +51,8 @@ def weights_to_fetch(settings: Settings, folder: Path) -> int:
     """Their bytes, as the hub gives them to this user. `folder` is what `fetch_model` returned without weights."""
     if Path(settings.model).expanduser().is_dir() or not (files := _all_lacking_weights(folder)):
         return 0
-    return sum(
-        file.file_size for file in _ask_hub(settings.model, allow_patterns=files, dry_run=True) if file.will_download
-    )
+    listed = _ask_hub(settings.model, allow_patterns=files, revision=folder.name, dry_run=True)
+    return sum(file.file_size for file in listed if file.will_download)
 
 
 def _parts(folder: Path) -> list[str]:
@@ -99,6 +100,8 @@ def _ask_hub(name: str, **which: Any) -> Any:
 
     try:
         return snapshot_download(name, **which)
+    except errors.RevisionNotFoundError:
+        raise StartError(f"{name} has no revision {which['revision']!r}. Check --revision.", "revision") from None
     except errors.GatedRepoError:
         raise StartError(f"{name} is gated. Ask for access on its Hugging Face page, and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

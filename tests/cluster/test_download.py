@@ -11,6 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from tercet.cluster import memory
 from tercet.cluster.download import edition_of, fetch_model
+from tercet_common.errors import StartError
 from tercet_common.settings import Settings
 from tercet_core.models.family import family_of
 from tests.support.models import model_folder
@@ -58,6 +59,20 @@ def test_an_index_that_was_left_behind_gives_way_to_the_single_file(fetch):
     index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
     folder = fetch("llama", {"model.safetensors.index.json": json.dumps(index)})
     assert family_of(folder).files(folder) == [folder / "model.safetensors"]
+
+
+def test_a_pinned_revision_is_the_one_asked_of_the_hub_and_a_folder_has_none(monkeypatch):
+    asked, folder = [], model_folder("llama")
+
+    def snapshot(name, revision, **patterns):
+        asked.append(revision)
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    assert fetch_model(Settings(model="someone/model", revision="v2"), print) == folder
+    assert asked == ["v2"]
+    with pytest.raises(StartError, match=r"--revision.*is a folder"):
+        fetch_model(Settings(model=str(folder), revision="v2"), print)
 
 
 def test_an_edition_changes_with_the_tokenizer_and_not_with_how_a_file_is_laid_out(tmp_path):
