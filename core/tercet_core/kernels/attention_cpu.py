@@ -21,7 +21,7 @@ from tercet_common.errors import StartError
 from tercet_core.batch import Layout, Span, Token, cut_queries
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.fp8 import FP8
-from tercet_core.kernels.lanes import (
+from tercet_core.kernels.vectors import (
     NARROW,
     SUMS,
     WIDE,
