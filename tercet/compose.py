@@ -182,9 +182,6 @@ class _Builder:
         self._family = family = family_of(folder)
         self._processors = load_processors(settings.logits_processor) if "d" in roles else {}
         self._grammars = self._preparers = self._processor = None
-        if "d" in roles:
-            self._grammars = GrammarCompiler(folder, family.text.vocab_size, settings.grammar_timeout)
-            on_failure.callback(self._grammars.close)
         if "e" in roles and isinstance(family, VisionFamily):
             processes = min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
             self._preparers = Sandbox(Preparer, (folder, settings), processes)
@@ -192,6 +189,9 @@ class _Builder:
             self._processor = family.processor(folder)
         tokenizer = self._processor.tokenizer if self._processor else load_tokenizer(folder)
         self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+        if "d" in roles:
+            self._grammars = GrammarCompiler(self._vocabulary, family.text.vocab_size, settings.grammar_timeout)
+            on_failure.callback(self._grammars.close)
         self._facts = card.model_facts(settings, folder, family, self._vocabulary, tokenizer.eos_token_id)
 
     def load(self, memory_bytes: int, ranks: Ranks | None) -> _Tensors:

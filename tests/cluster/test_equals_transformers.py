@@ -5,7 +5,7 @@ import pytest
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.pictures import PHOTO, picture
 from tests.support.requests import request
-from tests.support.served import Setup, on_cluster
+from tests.support.served import Setup, on_cluster, on_engine
 
 ONE_TILE = {"do_image_splitting": False}
 STORY = "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote the weather in his book. "
@@ -42,10 +42,11 @@ def _layouts(model, chunks):
 
 
 SPLIT = Setup("qwen3_vl", workers="e,2p,2d", prefill_chunk=13)
-EVERY = [*_layouts(SMOLLM, (37, 19, 23)), *_layouts(SMOLVLM, (37, 53, 29)), *_layouts("qwen3_vl", (7, 17, 11)), SPLIT]
+*JOINT_TEXT, SPLIT_TEXT = _layouts(SMOLLM, (37, 19, 23))
+*JOINT_VISION, SPLIT_VISION = _layouts(SMOLVLM, (37, 53, 29))
 
 
-@on_cluster(*EVERY)
+@on_cluster(SPLIT_TEXT, SPLIT_VISION, *_layouts("qwen3_vl", (7, 17, 11)), SPLIT)
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "mixed"])
 def test_greedy_and_beam_answers_equal_transformers(cluster, together):
     cluster.assert_equals_transformers(REQUESTS[cluster.model], together)
@@ -57,7 +58,13 @@ def test_greedy_and_beam_answers_equal_transformers(cluster, together):
     assert {w["roles"] for w in workers if w["bytes_received"]} == readers & {w["roles"] for w in workers}
 
 
-@on_cluster(_layouts(SMOLVLM, (37, 53, 29))[-1])
+@on_engine(*JOINT_TEXT, *JOINT_VISION)
+@pytest.mark.parametrize("together", [False, True], ids=["alone", "mixed"])
+def test_so_do_the_trained_models_on_joint_workers(engine, together):
+    engine.assert_equals_transformers(REQUESTS[engine.model], together)
+
+
+@on_cluster(SPLIT_VISION)
 def test_smolvlm_sees_the_cat_in_a_photo_of_several_tiles(cluster):
     tiled = request(PHOTO, "What animal is this?", max_tokens=8, image_options={"size": {"longest_edge": 600}})
     [response] = cluster.assert_equals_transformers([tiled])

@@ -9,13 +9,13 @@ from tercet_common.errors import InvalidRequestError
 from tercet_decode.grammars import GrammarCompiler, builder
 from tercet_decode.grammars import compiler as module
 from tercet_proto.inference_pb2 import Grammar
-from tests.support.grammars import accepts, build
-from tests.support.models import LOGITS_WIDTH, model_folder
+from tests.support.grammars import accepts, build, vocabulary
+from tests.support.models import LOGITS_WIDTH
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    with contextlib.closing(GrammarCompiler(model_folder("llama"), LOGITS_WIDTH, 2)) as compiler:
+    with contextlib.closing(GrammarCompiler(vocabulary(), LOGITS_WIDTH, 2)) as compiler:
         compiler.wait_ready()
         yield compiler
 

@@ -20,13 +20,17 @@ def tokenizer():
 
 
 @functools.cache
+def vocabulary():
+    return Vocabulary(tokenizer().backend_tokenizer)
+
+
 def pieces():
-    return Vocabulary(tokenizer().backend_tokenizer).pieces
+    return vocabulary().pieces
 
 
 @functools.cache
 def _builder():
-    return Builder(model_folder("llama"), LOGITS_WIDTH)
+    return Builder(vocabulary(), LOGITS_WIDTH)
 
 
 def build(**kind):

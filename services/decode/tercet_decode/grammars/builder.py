@@ -4,7 +4,6 @@ import json
 import re
 import resource
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import psutil
 import xgrammar
 
 from tercet_common.errors import InvalidRequestError
-from tercet_common.vocabulary import Vocabulary, load_tokenizer
+from tercet_common.vocabulary import Vocabulary
 from tercet_decode.grammars.automata import determinize, whole
 from tercet_decode.grammars.rules import Rule, literal, one_of, states_of, to_ebnf
 from tercet_decode.grammars.schemas import schema_rule
@@ -33,18 +32,19 @@ _TRIAL_STEPS = 24
 _NOTHING = [literal("\U0010ffff")]
 
 
-def describe_tokens(pieces: list[bytes], width: int) -> xgrammar.TokenizerInfo:
+def describe_tokens(vocabulary: Vocabulary, width: int) -> dict[str, xgrammar.TokenizerInfo]:
     """Tokens that spell nothing, and the padding up to `width`, match nothing. Stop tokens come with each request."""
-    return xgrammar.TokenizerInfo(pieces[:width], vocab_size=width, stop_token_ids=[])
+    return {
+        name: xgrammar.TokenizerInfo(pieces[:width], vocab_size=width, stop_token_ids=[])
+        for name, pieces in (("plain", vocabulary.plain_pieces), ("tagged", spell_for_tags(vocabulary)))
+    }
 
 
 class Builder:
-    def __init__(self, folder: Path, width: int) -> None:
-        vocabulary = Vocabulary(load_tokenizer(folder).backend_tokenizer)
-        self.spellings = {"plain": vocabulary.plain_pieces, "tagged": spell_for_tags(vocabulary)}
+    def __init__(self, vocabulary: Vocabulary, width: int) -> None:
         self._plain, self._tagged = (
-            xgrammar.GrammarCompiler(describe_tokens(pieces, width), max_threads=1, cache_enabled=False)
-            for pieces in self.spellings.values()
+            xgrammar.GrammarCompiler(tokens, max_threads=1, cache_enabled=False)
+            for tokens in describe_tokens(vocabulary, width).values()
         )
         self._tags = TagRewriter([vocabulary.pieces[token].decode() for token in vocabulary.special])
         self._width = width
@@ -100,16 +100,14 @@ class Builder:
             matcher.accept_token(32 * place + (int(words[place]) & 0xFFFFFFFF).bit_length() - 1)
 
 
-def start_helper(folder: Path, width: int) -> Any:
-    """The sandbox's factory. Its function takes a serialised Grammar, or None for the spellings of the tokens."""
-    builder = Builder(folder, width)
+def start_helper(vocabulary: Vocabulary, width: int) -> Any:
+    """The sandbox's factory. Its function takes a serialised Grammar."""
+    builder = Builder(vocabulary, width)
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
     if hard == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MEMORY_BYTES, hard))
 
-    def serve(source: bytes | None) -> str | dict[str, list[bytes]]:
-        if source is None:
-            return builder.spellings
+    def serve(source: bytes) -> str:
         return builder.build(inference_pb2.Grammar.FromString(source)).serialize_json()
 
     return serve

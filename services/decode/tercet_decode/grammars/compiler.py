@@ -4,12 +4,12 @@ import hashlib
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 from xgrammar import CompiledGrammar, TokenizerInfo
 
 from tercet_common.errors import InternalError, InvalidRequestError
 from tercet_common.sandbox import Sandbox
+from tercet_common.vocabulary import Vocabulary
 from tercet_decode.grammars.builder import describe_tokens, start_helper
 from tercet_proto import inference_pb2
 
@@ -20,12 +20,12 @@ _HELPERS = 16
 
 
 class GrammarCompiler:
-    def __init__(self, folder: Path, width: int, timeout: float) -> None:
+    def __init__(self, vocabulary: Vocabulary, width: int, timeout: float) -> None:
         """`width` is that of the logits."""
         self._timeout = timeout
-        self._sandbox = Sandbox(start_helper, (folder, width), _HELPERS)
+        self._sandbox = Sandbox(start_helper, (vocabulary, width), _HELPERS)
         self._threads = ThreadPoolExecutor(_HELPERS, thread_name_prefix="grammar")
-        self._tokens = self._threads.submit(self._describe_tokens, width)
+        self._tokens = self._threads.submit(self._describe_tokens, vocabulary, width)
         self._lock = threading.Lock()
         self._grammars: OrderedDict[bytes, Future[CompiledGrammar]] = OrderedDict()  # Least recently used first.
         self._sizes: dict[bytes, int] = {}  # Of those that are built.
@@ -55,10 +55,10 @@ class GrammarCompiler:
             self._grammars.move_to_end(key)
             return self._grammars[key]
 
-    def _describe_tokens(self, width: int) -> dict[str, TokenizerInfo]:
+    def _describe_tokens(self, vocabulary: Vocabulary, width: int) -> dict[str, TokenizerInfo]:
+        tokens = describe_tokens(vocabulary, width)
         self._sandbox.wait_ready()
-        spellings = self._sandbox.submit(None, timeout=60).result()
-        return {name: describe_tokens(pieces, width) for name, pieces in spellings.items()}
+        return tokens
 
     def _build(self, key: bytes, source: bytes, field: str) -> CompiledGrammar:
         try:
