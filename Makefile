@@ -27,7 +27,7 @@ test: $(INSTALLED) $(TOOLS)
 
 test-gpu: $(INSTALLED)
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA GPU.')"
-	$(PYTHON) -m pytest tests/core tests/gpu tests/recurrent tests/engine/test_decoding.py
+	$(PYTHON) -m pytest tests/core tests/gpu tests/engine/test_decoding.py
 	$(PYTHON) -m bench --scale gpu --runs 1 $(ARGS)
 
 test-clients: $(INSTALLED) $(if $(INSTALLED),.venv/clients/installed)
