@@ -30,7 +30,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     prefetch: int = 0
-    swap: bool = False
 
 
 def is_thin(x: Tensor) -> bool:
@@ -71,7 +70,6 @@ def thin_linear(
         ACROSS=tile.outputs,
         STEP=min(tile.inputs, triton.next_power_of_2(inputs)),
         PREFETCH=tile.prefetch,
-        SWAP=tile.swap,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **chained(x.device),
@@ -97,7 +95,6 @@ def _thin_linear(
     ACROSS: tl.constexpr,
     STEP: tl.constexpr,
     PREFETCH: tl.constexpr,
-    SWAP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     row, inner = tl.arange(0, ROWS)[:, None], tl.arange(0, STEP)[None, :]
@@ -111,8 +108,6 @@ def _thin_linear(
     await_inputs(CHAINED)
 
     result = tl.zeros([ROWS, ACROSS * (1 + GATED)], tl.float32)
-    if SWAP:
-        result = tl.zeros([ACROSS * (1 + GATED), ROWS], tl.float32)
     squares = tl.zeros([ROWS, STEP], tl.float32)
     for start in range(0, INPUTS, STEP):
         inside = (start + inner < INPUTS) | (INPUTS % STEP == 0)
@@ -122,12 +117,7 @@ def _thin_linear(
             squares += wide * wide
             values = (wide * tl.load(norm + start + inner, inside, 0.0)).to(values.dtype)
         lines = tl.load(weight + start + inner, inside, 0.0).to(values.dtype)
-        if SWAP:
-            result = tl.dot(lines, tl.trans(values), result, input_precision="ieee")
-        else:
-            result = tl.dot(values, tl.trans(lines), result, input_precision="ieee")
-    if SWAP:
-        result = tl.trans(result)
+        result = tl.dot(values, tl.trans(lines), result, input_precision="ieee")
     if scales is not None:
         result *= tl.load(scales + line)[None, :]
     if norm is not None:
