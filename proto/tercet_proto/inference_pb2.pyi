@@ -19,7 +19,7 @@ LENGTH: FinishReason
 TOOL_CALLS: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "prompt_tokens", "chat", "model", "request_id", "max_tokens", "n", "sampling", "beams", "penalties", "stops", "grammar", "logits_processors", "logprobs", "prompt_logprobs", "echo", "skip_special_tokens", "add_special_tokens", "truncate_prompt_tokens", "cache_salt", "priority", "truncate_keeps_start", "running_usage", "timings")
+    __slots__ = ("prompt", "prompt_tokens", "chat", "model", "request_id", "max_tokens", "n", "sampling", "beams", "penalties", "stops", "grammar", "logits_processors", "logprobs", "prompt_logprobs", "echo", "skip_special_tokens", "add_special_tokens", "truncate_prompt_tokens", "cache_salt", "priority", "truncate_keeps_start", "running_usage", "timings", "src_lang", "tgt_lang")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,8 @@ class GenerateRequest(_message.Message):
     TRUNCATE_KEEPS_START_FIELD_NUMBER: _ClassVar[int]
     RUNNING_USAGE_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    SRC_LANG_FIELD_NUMBER: _ClassVar[int]
+    TGT_LANG_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     prompt_tokens: TokenIds
     chat: Chat
@@ -68,7 +70,9 @@ class GenerateRequest(_message.Message):
     truncate_keeps_start: bool
     running_usage: bool
     timings: bool
-    def __init__(self, prompt: _Optional[str] = ..., prompt_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., beams: _Optional[_Union[Beams, _Mapping]] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., stops: _Optional[_Union[Stops, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., echo: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., add_special_tokens: _Optional[bool] = ..., truncate_prompt_tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., truncate_keeps_start: _Optional[bool] = ..., running_usage: _Optional[bool] = ..., timings: _Optional[bool] = ...) -> None: ...
+    src_lang: str
+    tgt_lang: str
+    def __init__(self, prompt: _Optional[str] = ..., prompt_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., beams: _Optional[_Union[Beams, _Mapping]] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., stops: _Optional[_Union[Stops, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., echo: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., add_special_tokens: _Optional[bool] = ..., truncate_prompt_tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., truncate_keeps_start: _Optional[bool] = ..., running_usage: _Optional[bool] = ..., timings: _Optional[bool] = ..., src_lang: _Optional[str] = ..., tgt_lang: _Optional[str] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)

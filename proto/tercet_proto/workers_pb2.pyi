@@ -58,7 +58,7 @@ class Card(_message.Message):
     def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., model: _Optional[_Union[ModelFacts, _Mapping]] = ..., page_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., embedding_tokens: _Optional[int] = ..., state_pages: _Optional[int] = ...) -> None: ...
 
 class ModelFacts(_message.Message):
-    __slots__ = ("max_model_len", "vocabulary", "eos_tokens", "image_marker", "generation_config_json", "encoder_decoder", "video_marker", "video_wrapper")
+    __slots__ = ("max_model_len", "vocabulary", "eos_tokens", "image_marker", "generation_config_json", "encoder_decoder", "video_marker", "video_wrapper", "start_token")
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +67,7 @@ class ModelFacts(_message.Message):
     ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
     VIDEO_MARKER_FIELD_NUMBER: _ClassVar[int]
     VIDEO_WRAPPER_FIELD_NUMBER: _ClassVar[int]
+    START_TOKEN_FIELD_NUMBER: _ClassVar[int]
     max_model_len: int
     vocabulary: int
     eos_tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -75,7 +76,8 @@ class ModelFacts(_message.Message):
     encoder_decoder: bool
     video_marker: int
     video_wrapper: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, max_model_len: _Optional[int] = ..., vocabulary: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., image_marker: _Optional[int] = ..., generation_config_json: _Optional[str] = ..., encoder_decoder: _Optional[bool] = ..., video_marker: _Optional[int] = ..., video_wrapper: _Optional[_Iterable[int]] = ...) -> None: ...
+    start_token: int
+    def __init__(self, max_model_len: _Optional[int] = ..., vocabulary: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., image_marker: _Optional[int] = ..., generation_config_json: _Optional[str] = ..., encoder_decoder: _Optional[bool] = ..., video_marker: _Optional[int] = ..., video_wrapper: _Optional[_Iterable[int]] = ..., start_token: _Optional[int] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("id", "ranks", "embeddings", "stamps")
@@ -238,7 +240,7 @@ class Prompt(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageLayout, _Mapping]]] = ..., cache_salt: _Optional[str] = ..., logprobs: _Optional[int] = ..., priority: _Optional[int] = ..., arrival: _Optional[float] = ..., long_rope: _Optional[bool] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("request_id", "prompt", "encoder", "prefill", "max_tokens", "n", "sampling", "beams", "penalties", "stops", "grammar", "logits_processors", "logprobs", "skip_special_tokens", "forced", "resumed", "stream", "score_length_penalty")
+    __slots__ = ("request_id", "prompt", "encoder", "prefill", "max_tokens", "n", "sampling", "beams", "penalties", "stops", "grammar", "logits_processors", "logprobs", "skip_special_tokens", "forced", "resumed", "stream", "score_length_penalty", "start_token", "so_far")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     ENCODER_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +259,8 @@ class Job(_message.Message):
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     SCORE_LENGTH_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    START_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SO_FAR_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: Prompt
     encoder: str
@@ -275,7 +279,9 @@ class Job(_message.Message):
     resumed: int
     stream: bool
     score_length_penalty: float
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., encoder: _Optional[str] = ..., prefill: _Optional[str] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., beams: _Optional[_Union[_inference_pb2.Beams, _Mapping]] = ..., penalties: _Optional[_Union[_inference_pb2.Penalties, _Mapping]] = ..., stops: _Optional[_Union[_inference_pb2.Stops, _Mapping]] = ..., grammar: _Optional[_Union[_inference_pb2.Grammar, _Mapping]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., skip_special_tokens: _Optional[bool] = ..., forced: _Optional[_Iterable[_Union[_inference_pb2.TokenIds, _Mapping]]] = ..., resumed: _Optional[int] = ..., stream: _Optional[bool] = ..., score_length_penalty: _Optional[float] = ...) -> None: ...
+    start_token: int
+    so_far: _containers.RepeatedCompositeFieldContainer[Tokens]
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., encoder: _Optional[str] = ..., prefill: _Optional[str] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., beams: _Optional[_Union[_inference_pb2.Beams, _Mapping]] = ..., penalties: _Optional[_Union[_inference_pb2.Penalties, _Mapping]] = ..., stops: _Optional[_Union[_inference_pb2.Stops, _Mapping]] = ..., grammar: _Optional[_Union[_inference_pb2.Grammar, _Mapping]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., skip_special_tokens: _Optional[bool] = ..., forced: _Optional[_Iterable[_Union[_inference_pb2.TokenIds, _Mapping]]] = ..., resumed: _Optional[int] = ..., stream: _Optional[bool] = ..., score_length_penalty: _Optional[float] = ..., start_token: _Optional[int] = ..., so_far: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
 
 class Accepted(_message.Message):
     __slots__ = ()
@@ -344,7 +350,7 @@ class PromptScores(_message.Message):
     def __init__(self, logprobs: _Optional[_Iterable[_Union[_inference_pb2.Logprob, _Mapping]]] = ...) -> None: ...
 
 class Failed(_message.Message):
-    __slots__ = ("cause", "message", "field")
+    __slots__ = ("cause", "message", "field", "so_far")
     class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         INTERNAL: _ClassVar[Failed.Cause]
@@ -360,10 +366,12 @@ class Failed(_message.Message):
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
+    SO_FAR_FIELD_NUMBER: _ClassVar[int]
     cause: Failed.Cause
     message: str
     field: str
-    def __init__(self, cause: _Optional[_Union[Failed.Cause, str]] = ..., message: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
+    so_far: _containers.RepeatedCompositeFieldContainer[Tokens]
+    def __init__(self, cause: _Optional[_Union[Failed.Cause, str]] = ..., message: _Optional[str] = ..., field: _Optional[str] = ..., so_far: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ()
