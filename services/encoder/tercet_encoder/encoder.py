@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,9 +14,8 @@ from tercet_core.batch import Batch
 from tercet_core.models.vision import Picture
 from tercet_core.pages import pages_for, slots_of
 from tercet_core.site import ROUTER, Role, Site
+from tercet_encoder.pixels import PREPARE_SECONDS, File, Pixels
 from tercet_proto import workers_pb2 as pb
-
-_PREPARE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,9 @@ class _Wanted:
     attempt: int
     index: int
     receiver: str
-    layout: pb.ImageLayout
-    picture: Picture
+    file: File
     priority: int
     alone: bool = False  # it was in a run that failed
-    ended: bool = False
 
 
 class Encoder(Role):
@@ -52,51 +48,68 @@ class Encoder(Role):
         beside_decode: Budget,
     ) -> None:
         self._site = site
-        self._preparers = preparers
+        self._pixels = Pixels(preparers)
         self._encode = encode
         self._budgets = (alone, beside_decode)
-        self._prepared: dict[int, list[Future[tuple[bytes, Picture]]]] = {}
+        self._files: dict[int, list[File]] = {}
+        self._lacking: list[list[_Wanted]] = []  # requests that wait for room to have some files prepared again
         self._queue: list[_Wanted] = []
         self._running: list[tuple[_Wanted, list[int]]] = []
         self._tower: Iterator[float] = iter(())
 
     def on_describe(self, signal: pb.Signal) -> None:
-        order = signal.describe
-        assert self._preparers
-        videos = [index in order.videos for index in range(len(order.images))]
-        prepare = partial(self._preparers.submit, timeout=_PREPARE_SECONDS)
-        self._prepared[signal.attempt] = futures = [
-            prepare(image.data, video, image.low_detail, order.options_json, order.cache_salt, long=video)
-            for image, video in zip(order.images, videos, strict=True)
-        ]
-        self._collect(signal.attempt, futures, videos, [])
+        attempt, order = signal.attempt, signal.describe
+        self._files[attempt] = files = []
+        for index, image in enumerate(order.images):
+            video = index in order.videos
+            files.append(File((image.data, video, image.low_detail, order.options_json, order.cache_salt), video))
+            self._pixels.prepare(files[-1])
 
-    def _collect(
-        self, attempt: int, futures: list[Future[Any]], videos: list[bool], layouts: list[pb.ImageLayout]
-    ) -> None:
-        if attempt not in self._prepared:
-            return
-        for future in futures[len(layouts) :]:
-            if not future.done():
-                return self._site.when_done(future, partial(self._collect, attempt, futures, videos, layouts))
-            if error := future.exception():
-                return self._site.fail(attempt, _blame(error, videos, len(layouts)))
-            layouts.append(pb.ImageLayout.FromString(future.result()[0]))
-        self._site.send(attempt, ROUTER, described=pb.Described(images=layouts))
+        def described() -> None:
+            self._site.send(attempt, ROUTER, described=pb.Described(images=[file.layout for file in files]))
+
+        self._when_ready(attempt, described)
 
     def on_embed(self, signal: pb.Signal) -> None:
-        if signal.embed.HasField("source"):
-            source = signal.embed.source
-            return self._want(signal, 0, source, Picture(np.array(source.tokens), ""))
-        if not (futures := self._prepared.pop(signal.attempt, None)):
-            return
-        for index in signal.embed.images:
-            layout, picture = futures[index].result()
-            self._want(signal, index, pb.ImageLayout.FromString(layout), picture)
+        attempt, order = signal.attempt, signal.embed
+        if order.HasField("source"):
+            self._files[attempt] = [File(layout=order.source, picture=Picture(np.array(order.source.tokens), ""))]
+        asked = [0] if order.HasField("source") else order.images
+        wanted = []
+        for index, file in enumerate(self._files.get(attempt, ())):
+            if index in asked:
+                wanted.append(_Wanted(attempt, index, signal.sender, file, order.priority))
+            else:
+                self._pixels.drop(file)
+        if all(each.file.picture for each in wanted):
+            self._enqueue(wanted)
+        else:
+            bisect.insort(self._lacking, wanted, key=lambda other: other[0].priority)
+        self._prepare_again()
 
-    def _want(self, signal: pb.Signal, index: int, layout: pb.ImageLayout, picture: Picture) -> None:
-        wanted = _Wanted(signal.attempt, index, signal.sender, layout, picture, signal.embed.priority)
-        bisect.insort(self._queue, wanted, key=lambda other: other.priority)
+    def _prepare_again(self) -> None:
+        """A request joins the queue whole, so its images keep their order and nothing there waits for a helper."""
+        while self._lacking and not self._pixels.overdrawn:
+            wanted = self._lacking.pop(0)
+            for each in wanted:
+                if not each.file.picture:
+                    self._pixels.prepare(each.file)
+            self._when_ready(wanted[0].attempt, partial(self._enqueue, wanted))
+
+    def _when_ready(self, attempt: int, action: Callable[[], None]) -> None:
+        """Act once all the attempt's files are prepared, unless one fails or the attempt ends first."""
+        if (files := self._files.get(attempt)) is None:
+            return
+        for index, file in enumerate(files):
+            if not file.ready.done():
+                return self._site.when_done(file.ready, partial(self._when_ready, attempt, action))
+            if error := file.ready.exception():
+                return self._site.fail(attempt, _blame(error, [each.video for each in files], index))
+        action()
+
+    def _enqueue(self, wanted: list[_Wanted]) -> None:
+        for each in wanted:
+            bisect.insort(self._queue, each, key=lambda other: other.priority)
 
     def launch(self, batch: Batch, hidden: Any) -> bool:
         budget = self._budgets[batch.decoding > 0]
@@ -117,7 +130,9 @@ class Encoder(Role):
             offer = pb.Offer(pages=pages, index=wanted.index)
             self._site.offer(wanted.attempt, wanted.receiver, "embeddings", offer)
             self._site.free(self._site.embeddings, pages)
+            self._pixels.drop(wanted.file)
         self._running = []
+        self._prepare_again()
         return True
 
     def _abandon(self, error: Exception) -> None:
@@ -130,15 +145,15 @@ class Encoder(Role):
         if len(running) == 1:
             self._site.fail(running[0][0].attempt, error)
         else:
-            self._queue[:0] = [wanted for wanted, _ in running if not wanted.ended]
+            self._queue[:0] = [wanted for wanted, _ in running if wanted.attempt in self._files]
 
     def _begin(self, room: int) -> None:
         """A run always finishes, even if its attempts end, so its pages can enter the cache at once. That way an
         image that several requests want is encoded once."""
         pool, slots = self._site.embeddings, []
         pictures: list[Picture] = []
-        while self._queue and (not pictures or self._queue[0].layout.embeddings <= room):
-            layout = self._queue[0].layout
+        while self._queue and (not pictures or self._queue[0].file.layout.embeddings <= room):
+            layout = self._queue[0].file.layout
             keys = [layout.hash + page.to_bytes(4) for page in range(pages_for(layout.embeddings))]
             if not (taken := pool.take(len(keys), keys)):
                 break
@@ -146,7 +161,8 @@ class Encoder(Role):
             self._running.append((wanted, pages))
             if cached < len(pages):
                 pool.publish(keys, pages)
-                pictures.append(wanted.picture)
+                assert wanted.file.picture
+                pictures.append(wanted.file.picture)
                 # What is cached may be under a lease, so it is not written again: that goes to the padding page.
                 slots.append(slots_of([0] * cached + pages[cached:])[: layout.embeddings])
                 room -= layout.embeddings
@@ -157,15 +173,15 @@ class Encoder(Role):
         self._tower = self._encode(pictures, np.concatenate(slots)) if pictures else iter(())
 
     def end(self, attempt: int) -> None:
-        for future in self._prepared.pop(attempt, ()):
-            future.cancel()
-        self._queue = [wanted for wanted in self._queue if wanted.attempt != attempt]
-        for wanted, _ in self._running:
-            wanted.ended |= wanted.attempt == attempt
+        if files := self._files.pop(attempt, None):
+            for file in files:
+                self._pixels.drop(file)
+            self._queue = [wanted for wanted in self._queue if wanted.attempt != attempt]
+            self._lacking = [wanted for wanted in self._lacking if wanted[0].attempt != attempt]
+            self._prepare_again()
 
     def close(self) -> None:
-        if self._preparers:
-            self._preparers.close()
+        self._pixels.close()
 
 
 def _blame(error: BaseException, videos: list[bool], index: int) -> BaseException:
@@ -173,7 +189,7 @@ def _blame(error: BaseException, videos: list[bool], index: int) -> BaseExceptio
     video = videos[index]
     kind = "video" if video else "image"
     if isinstance(error, TimeoutError):
-        error = InvalidRequestError(f"the {kind} took over {_PREPARE_SECONDS} s to decode: send a smaller one")
+        error = InvalidRequestError(f"the {kind} took over {PREPARE_SECONDS} s to decode: send a smaller one")
     if isinstance(error, InvalidRequestError) and not error.field and videos.count(video) > 1:
         number = videos[: index + 1].count(video)
         return InvalidRequestError(f"{kind.title()} {number} of {videos.count(video)}: {error}")
