@@ -234,7 +234,8 @@ class _Builder:
             selector = Selector(runner, facts.vocabulary, site.fail)
             selector.warm_up()
             draft_rows = pace.draft_rows * settings.drafts
-            limits = (settings.max_rows, card.start_token(facts), family.short_context, draft_rows, runner.state_pages)
+            start = family.generation_config(self._folder).decoder_start_token_id if facts.encoder_decoder else None
+            limits = (settings.max_rows, start, family.short_context, draft_rows, runner.state_pages)
             roles.append(Decode(site, selector, self._vocabulary, self._grammars, self._processors, *limits))
         for helper in (self._grammars, self._preparers):
             if helper:
