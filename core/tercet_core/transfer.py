@@ -1,5 +1,10 @@
-"""Reading other workers' pages over NIXL, on the one thread that owns the agent."""
+"""Reading other workers' pages over NIXL, on the one thread that owns the agent.
 
+NIXL cannot stop a read: after its handle is released and its peer removed, what a stalled owner sends still lands in
+the pages. So a read that has been posted ends only when NIXL says so, and its peer stays connected until then.
+"""
+
+import contextlib
 import logging
 import queue
 import threading
@@ -35,7 +40,7 @@ class _Read:
     pool: PoolName
     offer: pb.Offer
     pages: Sequence[int]
-    deadline: float
+    asked: float
     done: Future[int] = field(default_factory=Future)
     handle: int | None = None
     posted: int = 0  # legs
@@ -46,6 +51,7 @@ class _Owner:
     peer: pb.Peer
     legs: dict[PoolName, list[Leg]]
     agents: list[str] = field(default_factory=list)  # that are connected
+    gone: bool = False
 
 
 class Transfers:
@@ -84,7 +90,7 @@ class Transfers:
 
     def read(self, peer: str, pool: PoolName, offer: pb.Offer, pages: Sequence[int]) -> Future[int]:
         """Copy the offered pages into `pages`. The result is the bytes read; until it is in, the pages are in use."""
-        read = _Read(peer, pool, offer, pages, time.monotonic() + self._timeout)
+        read = _Read(peer, pool, offer, pages, time.monotonic())
         self._orders.put(lambda: self._waiting.append(read))
         return read.done
 
@@ -113,12 +119,11 @@ class Transfers:
                 self._active[place] = self._waiting.pop(0)
             for place, read in list(self._active.items()):
                 try:
-                    if place in self._active:  # it may have failed with an earlier read from its peer
-                        self._advance(place, read)
-                except TransferError as error:
-                    self._finish(place, TransferError(f"reading from worker {read.peer} failed: {error}"))
+                    self._advance(place, read)
                 except Exception as error:  # NIXL's errors have no common base
-                    self._disconnect(self._peers[read.peer], f"reading from worker {read.peer} failed: {error}")
+                    self._finish(place, TransferError(f"reading from worker {read.peer} failed: {error}"))
+                    if (owner := self._peers.get(read.peer)) and (owner.gone or not isinstance(error, TransferError)):
+                        self._disconnect(owner)
 
     def _open(self, name: str) -> pb.Peer:
         # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a core, so its bindings are used.
@@ -150,7 +155,9 @@ class Transfers:
 
     def _meet(self, peer: pb.Peer) -> None:
         own = self._identity.result()
-        if peer.id in self._peers or peer.id == own.id:
+        if known := self._peers.get(peer.id):
+            known.gone = False
+        if known or peer.id == own.id:
             return
         owner = self._peers[peer.id] = _Owner(peer, {})
         if "kv" in self._pools:
@@ -162,50 +169,49 @@ class Transfers:
             self._connect(owner)
         except Exception as error:
             log.warning("cannot reach worker %s over NIXL: %s", peer.id, error)
-            self._disconnect(owner, f"worker {peer.id} cannot be reached")
+            self._disconnect(owner)
 
     def _forget(self, peer: str) -> None:
-        if peer in self._peers:
-            self._disconnect(self._peers.pop(peer), f"worker {peer} is gone")
+        if owner := self._peers.get(peer):
+            owner.gone = True
+            self._disconnect(owner)
 
     def _connect(self, owner: _Owner) -> None:
         for rank in {0, *(leg.rank for leg in owner.legs.get("kv", ()))}:
             self._agent.loadRemoteMD(owner.peer.ranks[rank].nixl_metadata)
             owner.agents.append(owner.peer.ranks[rank].agent)
 
-    def _disconnect(self, owner: _Owner, reason: str) -> None:
-        """This is what stops reads that are under way. The next read connects again."""
+    def _disconnect(self, owner: _Owner) -> None:
+        """Left to the last of its reads that are under way, if there are any. The next read connects again."""
+        if any(read.handle and read.peer == owner.peer.id for read in self._active.values()):
+            return
         while owner.agents:
-            try:
-                self._agent.invalidateRemoteMD(agent := owner.agents.pop())
-            except nixl.nixlNotFoundError:  # NIXL drops a peer by itself when it sees the connection break
-                log.debug("%s was already disconnected", agent)
-        for place in [place for place, read in self._active.items() if read.peer == owner.peer.id]:
-            self._finish(place, TransferError(reason))
+            with contextlib.suppress(nixl.nixlNotFoundError):  # NIXL drops a peer when it sees the connection break
+                self._agent.invalidateRemoteMD(owner.agents.pop())
+        if owner.gone:
+            del self._peers[owner.peer.id]
 
     def _advance(self, place: int, read: _Read) -> None:
         """Read the pages from each rank that holds some of our heads, then the lease's stamp."""
-        if read.peer not in self._peers:
-            raise TransferError("it is gone")
-        owner = self._peers[read.peer]
-        if not owner.agents:
-            self._connect(owner)
-        peer, legs = owner.peer, owner.legs[read.pool]
         status = nixl.NIXL_SUCCESS if read.handle is None else self._agent.getXferStatus(read.handle)
-        while status == nixl.NIXL_SUCCESS and read.posted <= len(legs):
+        while status == nixl.NIXL_SUCCESS:
+            if not (owner := self._peers.get(read.peer)) or owner.gone:
+                raise TransferError("it is gone")
+            peer, legs = owner.peer, owner.legs[read.pool]
+            if read.posted > len(legs):
+                if self._seen_stamps[place] != read.offer.lease.stamp:
+                    raise TransferError("the lease ran out")
+                return self._finish(place, self._pools[read.pool][0].nbytes * len(read.pages))
+            if time.monotonic() > read.asked + self._timeout:
+                raise TransferError(f"it took over {self._timeout:g} s")
+            if not owner.agents:
+                self._connect(owner)
             if read.posted < len(legs):
                 status = self._post(read, peer, legs[read.posted], read.pages, read.offer.pages)
             else:
                 seen = pb.Region(address=self._seen_stamps.ctypes.data)
                 stamp = whole_pages(seen, peer.stamps, self._seen_stamps.itemsize)
                 status = self._post(read, peer, stamp, [place], [read.offer.lease.slot])
-        if status != nixl.NIXL_SUCCESS:
-            if time.monotonic() > read.deadline:
-                self._disconnect(owner, f"reading from worker {read.peer} took over {self._timeout:g} s")
-        elif self._seen_stamps[place] != read.offer.lease.stamp:
-            raise TransferError("the lease ran out")
-        else:
-            self._finish(place, self._pools[read.pool][0].nbytes * len(read.pages))
 
     def _post(self, read: _Read, peer: pb.Peer, leg: Leg, into: Sequence[int], source: Sequence[int]) -> Any:
         self._release(read)
@@ -229,7 +235,7 @@ class Transfers:
         if isinstance(outcome, TransferError):
             read.done.set_exception(outcome)
         else:
-            self.meter.add(outcome, read.deadline - self._timeout)
+            self.meter.add(outcome, read.asked)
             read.done.set_result(outcome)
 
 

@@ -29,6 +29,8 @@ def environment(address: str, ports: range) -> dict[str, str]:
         variables["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
     # Connecting blocks the thread that does all of a worker's reads: for minutes, by default, if the link is cut.
     variables["UCX_TCP_SYN_CNT"] = "2"
+    # Only a broken connection ends a read from a host that has gone silent, and its pages are held until then.
+    variables["UCX_TCP_USER_TIMEOUT"] = "30s"
     if ":" in address:
         variables["UCX_TCP_AF_PRIO"] = "inet6,inet"
     return variables if ports == ANY_PORT else variables | {"UCX_TCP_PORT_RANGE": f"{ports[0]}-{ports[-1]}"}
