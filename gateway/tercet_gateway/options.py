@@ -45,6 +45,8 @@ class Options(TypedDict, total=False):
     min_tokens: Count
     include_stop_str_in_output: bool
 
+    src_lang: str
+    tgt_lang: str
     prompt_logprobs: Count
     skip_special_tokens: bool
     add_special_tokens: bool
@@ -90,6 +92,8 @@ def request_of(options: Options) -> pb.GenerateRequest:
             include_string=get("include_stop_str_in_output"),
         ),
         logits_processors=get("logits_processors"),
+        src_lang=get("src_lang"),
+        tgt_lang=get("tgt_lang"),
         prompt_logprobs=get("prompt_logprobs"),
         skip_special_tokens=get("skip_special_tokens"),
         add_special_tokens=get("add_special_tokens"),

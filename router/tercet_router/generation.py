@@ -15,6 +15,7 @@ from tercet_router.checks import at_most, check_request, known_tokens
 from tercet_router.choices import Choices, spell
 from tercet_router.dispatch import Dispatcher
 from tercet_router.jobs import JobBuilder
+from tercet_router.languages import Languages
 from tercet_router.prompts import Prompts
 from tercet_router.template import ChatTemplate
 from tercet_router.ticket import Ticket
@@ -46,6 +47,7 @@ class Generator:
         self._takes_chats = template is not None or facts.encoder_decoder
         self._prompts = Prompts(settings, facts, tokenizer, template)
         self._jobs = JobBuilder(settings, facts, tokenizer.spellings)
+        self._languages = Languages(tokenizer.pretrained)
         tokenizer.vocabulary.widen(facts.vocabulary)
 
     async def model(self) -> api.Model:
@@ -71,6 +73,7 @@ class Generator:
         with self._dispatcher.open(request_id, timeline) as ticket:
             chat, job = await _run(size, self._prepare, request)
             await self._fill_prompt(ticket, request, chat, job.prompt, size, self._facts.max_model_len)
+            self._languages.apply(request, job)
             prompt, field = job.prompt.tokens[:], "messages" if chat else "prompt"
             if not prompt:
                 raise InvalidRequestError("The prompt is empty.", field)

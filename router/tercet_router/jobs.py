@@ -45,6 +45,8 @@ class JobBuilder:
             logits_processors=request.logits_processors,
             skip_special_tokens=request.skip_special_tokens or not request.HasField("skip_special_tokens"),
         )
+        if self._facts.encoder_decoder:
+            job.start_token = self._facts.start_token
         job.prompt.cache_salt = request.cache_salt
         job.prompt.priority = request.priority
         if request.HasField("logprobs"):
