@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from tercet_common.errors import StartError
 from tercet_common.settings import Settings
@@ -35,15 +36,12 @@ def model_facts(
         video_wrapper=family.video_wrapper if isinstance(family, VideoFamily) else None,
         generation_config_json=generation.to_json_string(),
         encoder_decoder=family.config.is_encoder_decoder,
+        start_token=_start_token(generation) if family.config.is_encoder_decoder else None,
     )
 
 
-def start_token(facts: pb.ModelFacts) -> int | None:
-    """What an encoder-decoder's output grows from."""
-    if not facts.encoder_decoder:
-        return None
-    stated = json.loads(facts.generation_config_json)
-    start = stated.get("decoder_start_token_id", stated.get("bos_token_id"))
+def _start_token(generation: Any) -> int:
+    start = generation.bos_token_id if generation.decoder_start_token_id is None else generation.decoder_start_token_id
     if start is None:
         raise StartError("The checkpoint names no decoder_start_token_id. Add it to generation_config.json.")
     return start
