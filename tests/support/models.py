@@ -51,7 +51,11 @@ def model_folder(name):
 
 @functools.cache
 def random_models():
-    """Builders by name: the RANDOM_MODELS of this file and of each *_models.py beside it."""
+    """Builders by name: the RANDOM_MODELS of this file and of each *_models.py beside it.
+
+    A builder takes a folder. Those that bench/families.py uses also take changes to the language model's config as
+    keywords, and to the tower's as `tower`.
+    """
     modules = [import_module(f"tests.support.{path.stem}") for path in _BUILDERS]
     return {name: build for module in modules for name, build in vars(module).get("RANDOM_MODELS", {}).items()}
 
@@ -179,32 +183,33 @@ def _idefics3(folder):
     processor.save_pretrained(folder)
 
 
-def _qwen3_vl(folder, prefix="Qwen3VL", **changes):
-    """An image is an embedding for each 16 x 16 pixels, 4 to 64 in all, in three planes."""
+def _qwen3_vl_parts(folder, prefix, text, tower, most_pixels):
+    """Saves the processor, and gives the model and tokenizer. By default an image is an embedding for each 16 x 16
+    pixels, 4 to 64 in all."""
     names = {"vision_start": "vision_start", "vision_end": "vision_end", "image": "image_pad", "video": "video_pad"}
     special = {f"{role}_token_id": f"<|{name}|>" for role, name in names.items()}
     tokenizer = _tokenizer(*special.values(), image="<|vision_start|><|image_pad|><|vision_end|>")
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
-    changes |= {"num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 32, "rope_parameters": rope}
+    text = _text(tokenizer, **text)
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 8} | tower
     config = getattr(hf, f"{prefix}Config")(
-        text_config=_text(tokenizer, **changes),
-        vision_config={
-            "depth": 3,
-            "hidden_size": 32,
-            "intermediate_size": 48,
-            "num_heads": 2,
-            "patch_size": 8,
-            "out_hidden_size": 96,
-            "num_position_embeddings": 36,
-            "deepstack_visual_indexes": [0, 1],
-        },
+        text_config=text,
+        vision_config={"out_hidden_size": text["hidden_size"], "num_position_embeddings": 36} | tower,
         tie_word_embeddings=False,
         **{key: tokenizer.convert_tokens_to_ids(token) for key, token in special.items()},
     )
-    _save(getattr(hf, f"{prefix}ForConditionalGeneration")(config), tokenizer, folder)
-    images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 32**2, "longest_edge": 128**2}, patch_size=8, **_PIXELS)
-    videos = hf.Qwen3VLVideoProcessor(patch_size=8, **_PIXELS)
+    pixels = _PIXELS | {"patch_size": tower["patch_size"]}
+    images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 32**2, "longest_edge": most_pixels}, **pixels)
+    videos = hf.Qwen3VLVideoProcessor(**pixels)
     hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template).save_pretrained(folder)
+    return hf.AutoModelForImageTextToText.from_config(config), tokenizer
+
+
+def _qwen3_vl(folder, prefix="Qwen3VL", tower=(), most_pixels=128**2, **changes):
+    """Its embeddings have three planes."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
+    text = {"num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 32, "rope_parameters": rope} | changes
+    tower = {"depth": 3, "deepstack_visual_indexes": [0, 1]} | dict(tower)
+    _save(*_qwen3_vl_parts(folder, prefix, text, tower, most_pixels), folder)
 
 
 def _stretched(kind, **more):
