@@ -93,11 +93,12 @@ def _whole(tiles, columns):
 def _siglip_features(tower, tiles):
     """[tiles, channels, side, side], from before the last block."""
     pixels = normalize(torch.stack(tiles), _PIXELS["image_mean"], _PIXELS["image_std"])
-    return tower(pixels, output_hidden_states=True).hidden_states[-2].mT.unflatten(2, (5, 5))
+    side = tower.config.image_size // tower.config.patch_size
+    return tower(pixels, output_hidden_states=True).hidden_states[-2].mT.unflatten(2, (side, side))
 
 
-def _siglip():
-    return _randomise(hf.SiglipVisionModel(hf.AutoConfig.for_model(**_SIGLIP))).eval()
+def _siglip(config):
+    return _randomise(hf.SiglipVisionModel(hf.AutoConfig.for_model(**config))).eval()
 
 
 def _prefixed(prefix, weights):
@@ -117,6 +118,8 @@ def _never_run(folder, target):
 
 def _loaded(kind, config, weights, prefix):
     own = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
-    model, report = kind.from_pretrained(None, config=config, state_dict=own, output_loading_info=True)
+    model, report = kind.from_pretrained(
+        None, config=config, state_dict=own, dtype=torch.float32, output_loading_info=True
+    )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model

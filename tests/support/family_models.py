@@ -45,7 +45,7 @@ _GEMMA = {
     },
 }
 _CLOVA = {"embedding_multiplier": 2.0, "logits_scaling": 0.8, "residual_multiplier": 0.7, "attention_multiplier": 0.3}
-_ASSEMBLED = (
+ASSEMBLED = (
     dict.fromkeys(vila_models.RANDOM_MODELS, vila_models.Vila)
     | dict.fromkeys(hyperclovax_seed_models.RANDOM_MODELS, hyperclovax_seed_models.HyperClovaXSeed)
     | dict.fromkeys(nemotron_vl_models.RANDOM_MODELS, nemotron_vl_models.NemotronVL)
@@ -54,8 +54,8 @@ _ASSEMBLED = (
 
 @functools.cache
 def reference(name):
-    if name in _ASSEMBLED:
-        return _ASSEMBLED[name](model_folder(name))
+    if name in ASSEMBLED:
+        return ASSEMBLED[name](model_folder(name))
     name = re.sub("_(published|adapter)$", "", name)
     return _phi4_multimodal_oracle() if name == "phi4_multimodal" else oracle(name)
 

@@ -9,9 +9,9 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import _PIXELS, _save, _text, _tokenizer, model_folder
+from tests.support.models import _qwen3_vl_parts, _save, _text, _tokenizer, model_folder
 
-NEMOTRON_H = {
+_NEMOTRON_H = {
     "hybrid_override_pattern": "M-MM*-M*-",
     "mamba_num_heads": 12,
     "mamba_head_dim": 10,
@@ -36,7 +36,6 @@ _EXPERTS = {
     "shared_expert_intermediate_size": 48,
 }
 _ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
-_QWEN_TOKENS = {"vision_start": "vision_start", "vision_end": "vision_end", "image": "image_pad", "video": "video_pad"}
 
 
 def _write(model, tokenizer, folder):
@@ -51,40 +50,22 @@ def _write(model, tokenizer, folder):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def _nemotron_h(folder):
+def _nemotron_h(folder, **changes):
     tokenizer = _tokenizer()
-    model = hf.NemotronHForCausalLM(hf.NemotronHConfig(**_text(tokenizer, num_hidden_layers=9, **NEMOTRON_H)))
+    model = hf.NemotronHForCausalLM(hf.NemotronHConfig(**_text(tokenizer, **_NEMOTRON_H | changes)))
     vars(model.model)["norm"] = model.model.norm_f  # where `_save` looks for it
     _write(model, tokenizer, folder)
 
 
-def _qwen_text(tokenizer, experts):
-    text = _text(tokenizer, rope_parameters=dict(_ROPE), **_QWEN, **_EXPERTS if experts else {})
-    return {name: value for name, value in text.items() if not (experts and name == "intermediate_size")}
-
-
-def _qwen3_5_text(experts, folder):
+def _qwen3_5_text(folder, **changes):
     tokenizer = _tokenizer()
-    kind = "qwen3_5_moe_text" if experts else "qwen3_5_text"
-    config = hf.AutoConfig.for_model(kind, **_qwen_text(tokenizer, experts), tie_word_embeddings=not experts)
-    _write(hf.AutoModelForCausalLM.from_config(config), tokenizer, folder)
+    text = _text(tokenizer, **_QWEN | {"rope_parameters": dict(_ROPE), "tie_word_embeddings": True} | changes)
+    _write(hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model("qwen3_5_text", **text)), tokenizer, folder)
 
 
-def _qwen3_5(experts, folder):
-    """An image is an embedding for each 16 x 16 pixels, 4 to 64 in all."""
-    special = {f"{role}_token_id": f"<|{name}|>" for role, name in _QWEN_TOKENS.items()}
-    tokenizer = _tokenizer(*special.values(), image="<|vision_start|><|image_pad|><|vision_end|>")
-    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 8}
-    config = hf.AutoConfig.for_model(
-        "qwen3_5_moe" if experts else "qwen3_5",
-        text_config=_qwen_text(tokenizer, experts),
-        vision_config=tower | {"out_hidden_size": 96, "num_position_embeddings": 36},
-        **{key: tokenizer.convert_tokens_to_ids(token) for key, token in special.items()},
-    )
-    _write(hf.AutoModelForImageTextToText.from_config(config), tokenizer, folder)
-    images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 32**2, "longest_edge": 128**2}, patch_size=8, **_PIXELS)
-    videos = hf.Qwen3VLVideoProcessor(patch_size=8, **_PIXELS)
-    hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template).save_pretrained(folder)
+def _qwen3_5(folder, prefix="Qwen3_5", tower=(), most_pixels=128**2, **changes):
+    text = _QWEN | {"rope_parameters": dict(_ROPE)} | changes
+    _write(*_qwen3_vl_parts(folder, prefix, text, {"depth": 2} | dict(tower), most_pixels), folder)
 
 
 def _publish(name, change, folder):
@@ -97,10 +78,11 @@ def _publish(name, change, folder):
 
 def _as_nvidia(config, weights):
     """nvidia/Nemotron-H-8B-Base-8K."""
-    del config["layers_block_type"], config["mtp_layers_block_type"]
+    pattern = hf.NemotronHConfig(layers_block_type=config.pop("layers_block_type")).hybrid_override_pattern
+    del config["mtp_layers_block_type"]
     config |= {
-        "hybrid_override_pattern": NEMOTRON_H["hybrid_override_pattern"],
-        "num_hidden_layers": len(NEMOTRON_H["hybrid_override_pattern"]),
+        "hybrid_override_pattern": pattern,
+        "num_hidden_layers": len(pattern),
         "attention_head_dim": config.pop("head_dim"),
         "time_step_limit": [0.0, math.inf],
         "auto_map": {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"},
@@ -120,9 +102,9 @@ def _as_qwen(config, weights):
 RANDOM_MODELS = {
     "nemotron_h": _nemotron_h,
     "nemotron_h_published": functools.partial(_publish, "nemotron_h", _as_nvidia),
-    "qwen3_5_text": functools.partial(_qwen3_5_text, False),
-    "qwen3_5": functools.partial(_qwen3_5, False),
+    "qwen3_5_text": _qwen3_5_text,
+    "qwen3_5": _qwen3_5,
     "qwen3_5_published": functools.partial(_publish, "qwen3_5", _as_qwen),
-    "qwen3_5_moe": functools.partial(_qwen3_5, True),
+    "qwen3_5_moe": functools.partial(_qwen3_5, prefix="Qwen3_5Moe", **_EXPERTS),
     "qwen3_5_moe_published": functools.partial(_publish, "qwen3_5_moe", _as_qwen),
 }

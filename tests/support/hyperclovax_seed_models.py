@@ -52,39 +52,45 @@ class _RegNetBlock(nn.Module):
 class _SeedVision(nn.Module):
     """The parts of the first HyperCLOVAX Vision between its tower and its language model."""
 
-    def __init__(self):
+    def __init__(self, tower, hidden, queries):
         super().__init__()
-        first, second = (nn.Sequential(OrderedDict((f"b{i}", _RegNetBlock(32)) for i in (1, 2, 3))) for _ in range(2))
+        width, side = tower["hidden_size"], tower["image_size"] // tower["patch_size"]
+        first, second = (
+            nn.Sequential(OrderedDict((f"b{i}", _RegNetBlock(width)) for i in (1, 2, 3))) for _ in range(2)
+        )
         self.mm_projector = nn.Module()
-        self.mm_projector.pos_emb = nn.Parameter(torch.empty(1, 25, 32))
-        self.mm_projector.net = nn.Sequential(first, nn.AdaptiveAvgPool2d(3), second)
-        self.mm_projector.readout = nn.Sequential(nn.Linear(32, 96), nn.SiLU(), nn.Linear(96, 96))
-        self.image_newline = nn.Parameter(torch.empty(96))
+        self.mm_projector.pos_emb = nn.Parameter(torch.empty(1, side**2, width))
+        self.mm_projector.net = nn.Sequential(first, nn.AdaptiveAvgPool2d(math.isqrt(queries)), second)
+        self.mm_projector.readout = nn.Sequential(nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, hidden))
+        self.image_newline = nn.Parameter(torch.empty(hidden))
 
     def forward(self, tiles):
         own = self.mm_projector
-        return own.readout(own.net(tiles + own.pos_emb.mT.unflatten(2, (5, 5))).movedim(1, 3)).movedim(3, 1)
+        return own.readout(own.net(tiles + own.pos_emb.mT.view(tiles.shape[1:])).movedim(1, 3)).movedim(3, 1)
 
 
-def _hyperclovax_seed(folder, first_revision=False):
+def _hyperclovax_seed(folder, first_revision=False, tower=(), queries=9, **changes):
     """naver-hyperclovax/HyperCLOVAX-SEED-Vision-Instruct-3B. An image is an overview and up to four tiles."""
     tokenizer = _tokenizer("<|dummy3|>", image="<|dummy3|>")
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(**_text(tokenizer, tie_word_embeddings=True)))
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**_text(tokenizer, tie_word_embeddings=True, **changes)))
     _save(model, tokenizer, folder)
     weights = _prefixed("language_model.", load_file(folder / "model.safetensors"))
-    weights |= _prefixed("vision_model.vision_model.", _siglip().state_dict()) | _randomise(_SeedVision()).state_dict()
+    tower = _SIGLIP | dict(tower)
+    weights |= _prefixed("vision_model.vision_model.", _siglip(tower).state_dict())
+    weights |= _randomise(_SeedVision(tower, model.config.hidden_size, queries)).state_dict()
     (folder / "model.safetensors").unlink()
     (folder / "generation_config.json").unlink()
     save_file(weights, folder / "model.safetensors")
     names = ["text_config", "image_token_id", "num_queries_vis_abstractor_image"]
     if first_revision:
         names = ["language_config", "img_start_id", "num_queries_vis_abstractor"]
-    config = dict(zip(names, [model.config.to_dict(), tokenizer.convert_tokens_to_ids("<|dummy3|>"), 9], strict=True))
+    values = [model.config.to_dict(), tokenizer.convert_tokens_to_ids("<|dummy3|>"), queries]
+    config = dict(zip(names, values, strict=True))
     config |= {
         "architectures": ["HCXVisionForCausalLM"],
         "model_type": "hyperclovax_vlm",
         "auto_map": {"AutoConfig": _never_run(folder, "configuration_hyperclovax.HCXVisionConfig")},
-        "vision_config": _SIGLIP | {"auto_map": {}},
+        "vision_config": tower | {"auto_map": {}},
         "anyres": True,
         "unpad": True,
         "max_num_grids": 4,
@@ -94,7 +100,8 @@ def _hyperclovax_seed(folder, first_revision=False):
         "proj_pos_emb": True,
         "proj_prenorm": False,
     }
-    images = _PIXELS | {"size": {"shortest_edge": 42}, "crop_size": {"height": 42, "width": 42}, "resample": 2}
+    edge = tower["image_size"]
+    images = _PIXELS | {"size": {"shortest_edge": edge}, "crop_size": {"height": edge, "width": edge}, "resample": 2}
     images |= {"image_processor_type": "HCXImageProcessor", "pad_to_square": not first_revision}
     images["auto_map"] = {"AutoImageProcessor": _never_run(folder, "image_processing_hyperclovax.HCXImageProcessor")}
     _write_json(folder, config=config, preprocessor_config=images)
@@ -108,24 +115,28 @@ class HyperClovaXSeed(Assembled):
         text = hf.LlamaConfig.from_dict(stated.get("text_config") or stated["language_config"])
         model = _loaded(hf.LlamaForCausalLM, text, weights, "language_model.")
         super().__init__(folder, hf.PreTrainedTokenizerFast.from_pretrained(folder), model)
-        self.tower = _loaded(hf.SiglipVisionModel, hf.AutoConfig.for_model(**_SIGLIP), weights, "vision_model.")
-        self.between = _SeedVision()
+        tower = stated["vision_config"]
+        self.tower = _loaded(hf.SiglipVisionModel, hf.AutoConfig.for_model(**tower), weights, "vision_model.")
+        queries = stated.get("num_queries_vis_abstractor_image") or stated["num_queries_vis_abstractor"]
+        self.between = _SeedVision(tower, text.hidden_size, queries)
         assert not self.between.load_state_dict(weights, strict=False).missing_keys
         self.keeps_shape = json.loads((folder / "preprocessor_config.json").read_bytes())["pad_to_square"]
 
     def embed(self, image):
-        width, height = image.size
-        overview = (42, math.ceil(height / width * 42)) if width > height else (math.ceil(width / height * 42), 42)
+        (width, height), edge = image.size, self.tower.config.image_size
+        overview = (math.ceil(width / height * edge), edge)
+        if width > height:
+            overview = (edge, math.ceil(height / width * edge))
         grids = [grid for grid in itertools.product(range(1, 5), repeat=2) if math.prod(grid) <= 4]
-        sizes = [(42 * rows, 42 * columns) for rows, columns in grids[not self.config["use_1x1_grid"] :]]
+        sizes = [(edge * rows, edge * columns) for rows, columns in grids[not self.config["use_1x1_grid"] :]]
         tall, wide = select_best_resolution((height, width), sizes)
         fitted = (min(math.ceil(width * (tall / height)), wide), tall)
         if wide / width < tall / height:
             fitted = (wide, min(math.ceil(height * (wide / width)), tall))
-        tiles = [self._padded(image, overview if self.keeps_shape else (42, 42), 42, 42)]
-        tiles += _tiles(self._padded(image, fitted, wide, tall), 42)
+        tiles = [self._padded(image, overview if self.keeps_shape else (edge, edge), edge, edge)]
+        tiles += _tiles(self._padded(image, fitted, wide, tall), edge)
         features = self.between(_siglip_features(self.tower, tiles))
-        grid = _whole(features[1:], wide // 42).movedim(0, 2)
+        grid = _whole(features[1:], wide // edge).movedim(0, 2)
         rows, columns = grid.shape[:2]
         if width / height > columns / rows:
             padding = (rows - int(height * (columns / width))) // 2

@@ -31,27 +31,29 @@ _STRINGS_ONLY = (
 
 def _vila_projector(config):
     """Its first layer, which has no weights, joins neighbouring patches."""
-    width = 32 * (len(config["s2_scales"].split(",")) if config.get("dynamic_s2") else 1)
+    hidden, width = config["llm_cfg"]["hidden_size"], config["vision_tower_cfg"]["hidden_size"]
+    width *= len(config["s2_scales"].split(",")) if config.get("dynamic_s2") else 1
     if "3x3" in config["mm_projector_cfg"]["mm_projector_type"]:
         start = [nn.LayerNorm(9 * width), nn.Linear(9 * width, 3 * width), nn.GELU()]
-        start += [nn.LayerNorm(3 * width), nn.Linear(3 * width, 96)]
+        start += [nn.LayerNorm(3 * width), nn.Linear(3 * width, hidden)]
     else:
-        start = [nn.LayerNorm(4 * width), nn.Linear(4 * width, 96)]
-    return _randomise(nn.Sequential(nn.Identity(), *start, nn.GELU(), nn.Linear(96, 96)))
+        start = [nn.LayerNorm(4 * width), nn.Linear(4 * width, hidden)]
+    return _randomise(nn.Sequential(nn.Identity(), *start, nn.GELU(), nn.Linear(hidden, hidden)))
 
 
-def _vila(folder, kind, projector, padded=True, **fields):
+def _vila(folder, kind, projector, fields, padded=True, tower=(), **changes):
     """Efficient-Large-Model's. Their language models are not `padded`, and so have no row for the image marker."""
     tokenizer = _tokenizer()
     tokenizer.chat_template = _STRINGS_ONLY
-    text = _text(tokenizer, bos_token_id=tokenizer.pad_token_id, **({} if padded else {"vocab_size": len(tokenizer)}))
+    changes = ({} if padded else {"vocab_size": len(tokenizer)}) | changes
+    text, tower = _text(tokenizer, bos_token_id=tokenizer.pad_token_id, **changes), _SIGLIP | dict(tower)
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **text))
     _save(model, tokenizer, folder / "llm")
     config = {
         "architectures": ["LlavaLlamaModel"],
         "model_type": "llava_llama",
         "llm_cfg": model.config.to_dict(),
-        "vision_tower_cfg": _SIGLIP,
+        "vision_tower_cfg": tower,
         "mm_projector_cfg": {"model_type": "v2l_projector", "mm_projector_type": projector},
         "mm_vision_select_feature": "cls_patch",
         "mm_vision_select_layer": -2,
@@ -62,63 +64,68 @@ def _vila(folder, kind, projector, padded=True, **fields):
     if "auto_map" in config:
         _never_run(folder, config["auto_map"]["AutoConfig"])
     _write_json(folder, config=config)
-    images = _PIXELS | {"image_processor_type": "SiglipImageProcessor", "size": {"height": 42, "width": 42}}
-    _write_json(folder / "vision_tower", config=_SIGLIP, preprocessor_config=images)
-    save_file(_prefixed("vision_model.", _siglip().state_dict()), folder / "vision_tower" / "model.safetensors")
+    size = dict.fromkeys(("height", "width"), tower["image_size"])
+    images = _PIXELS | {"image_processor_type": "SiglipImageProcessor", "size": size}
+    _write_json(folder / "vision_tower", config=tower, preprocessor_config=images)
+    save_file(_prefixed("vision_model.", _siglip(tower).state_dict()), folder / "vision_tower" / "model.safetensors")
     _write_json(folder / "mm_projector", config=config["mm_projector_cfg"])
     save_file(_prefixed("layers.", _vila_projector(config).state_dict()), folder / "mm_projector" / "model.safetensors")
 
 
 class Vila(Assembled):
     def __init__(self, folder):
-        model = hf.AutoModelForCausalLM.from_pretrained(folder / "llm")
+        model = hf.AutoModelForCausalLM.from_pretrained(folder / "llm", dtype=torch.float32)
         super().__init__(folder, hf.AutoTokenizer.from_pretrained(folder / "llm"), model)
-        self.tower = hf.SiglipVisionModel.from_pretrained(folder / "vision_tower")
+        self.tower = hf.SiglipVisionModel.from_pretrained(folder / "vision_tower", dtype=torch.float32)
         self.projector = nn.ModuleDict({"layers": _vila_projector(self.config)})
         self.projector.load_state_dict(load_file(folder / "mm_projector" / "model.safetensors"))
 
     def embed(self, image, max_tiles=12, tiled=True):
         """VILA's code does not tile the images of a prompt that has several."""
         kind, end = self.config["image_aspect_ratio"], self.embed_text("\n")
+        edge, side = self.tower.config.image_size, self.tower.config.image_size // self.tower.config.patch_size
 
         def features(columns, rows):
-            return _siglip_features(self.tower, _tiles(to_tensor(image.resize((42 * columns, 42 * rows))), 42))
+            return _siglip_features(self.tower, _tiles(to_tensor(image.resize((edge * columns, edge * rows))), edge))
 
         if kind == "resize" or not tiled:
             tile = features(1, 1).repeat(1, 3 if kind == "dynamic_s2" else 1, 1, 1)
             return [torch.cat([self._project(tile)[0].flatten(1).T, end])]
         if kind == "dynamic":
-            tiles = features(*_closest_grid(image, 42, 1, max_tiles))
+            tiles = features(*_closest_grid(image, edge, 1, max_tiles))
             tiles = torch.cat([tiles, features(1, 1)]) if len(tiles) > 1 else tiles
             return [part for tile in self._project(tiles) for part in (torch.cat([tile.flatten(1).T, end]), "\n")]
-        grids = [(1, 1), (2, 2), _closest_grid(image, 42, 9, max_tiles)]
+        grids = [(1, 1), (2, 2), _closest_grid(image, edge, 9, max_tiles)]
         scales = [_whole(features(*grid), grid[0]) for grid in grids]
         size = scales[self.config["s2_resize_output_to_scale_idx"]].shape[1:]
         joined = torch.cat([F.interpolate(scale[None], size, mode="area")[0] for scale in scales])
-        return [torch.cat([_whole(self._project(torch.stack(_tiles(joined, 5))), size[1] // 5).flatten(1).T, end])]
+        tiles = self._project(torch.stack(_tiles(joined, side)))
+        return [torch.cat([_whole(tiles, size[1] // side).flatten(1).T, end])]
 
     def _project(self, tiles):
         square = 3 if "3x3" in self.config["mm_projector_cfg"]["mm_projector_type"] else 2
-        tiles = F.pad(tiles, (0, 1, 0, 1))  # from 5 patches to 6
+        tiles = F.pad(tiles, (0, -tiles.shape[2] % square) * 2)
         joined = torch.cat([tiles[:, :, i::square, j::square] for i in range(square) for j in range(square)], 1)
         return self.projector["layers"](joined.movedim(1, 3)).movedim(3, 1)
 
 
-_SCALED = {"dynamic_s2": True, "image_aspect_ratio": "dynamic_s2"}
+def _scaled(kept):
+    return {"dynamic_s2": True, "image_aspect_ratio": "dynamic_s2", "s2_resize_output_to_scale_idx": kept}
+
+
 _REMOTE = {
     "architectures": ["VILAForCausalLM"],
     "model_type": "vila",
+    "image_aspect_ratio": "dynamic",
     "auto_map": {"AutoConfig": "modeling.VILAConfig"},
 }
 _partial = functools.partial
 
 RANDOM_MODELS = {
-    "vila": _partial(_vila, kind="llama", projector="mlp_downsample", padded=False, image_aspect_ratio="resize"),
-    "nvila": _partial(_vila, kind="qwen2", projector="mlp_downsample", s2_resize_output_to_scale_idx=-1, **_SCALED),
-    "nvila_coarse": _partial(
-        _vila, kind="qwen2", projector="mlp_downsample_2x2_fix", s2_resize_output_to_scale_idx=0, **_SCALED
+    "vila": _partial(
+        _vila, kind="llama", projector="mlp_downsample", fields={"image_aspect_ratio": "resize"}, padded=False
     ),
-    "nvila_lite": _partial(
-        _vila, kind="qwen2", projector="mlp_downsample_3x3_fix", padded=False, image_aspect_ratio="dynamic", **_REMOTE
-    ),
+    "nvila": _partial(_vila, kind="qwen2", projector="mlp_downsample", fields=_scaled(-1)),
+    "nvila_coarse": _partial(_vila, kind="qwen2", projector="mlp_downsample_2x2_fix", fields=_scaled(0)),
+    "nvila_lite": _partial(_vila, kind="qwen2", projector="mlp_downsample_3x3_fix", fields=_REMOTE, padded=False),
 }
