@@ -69,6 +69,9 @@ _DENSE: Sizes = {"vocab_size": 32000, "hidden_size": 1024, "intermediate_size": 
 _DENSE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
 _MAMBA = _DENSE | {"hybrid_override_pattern": "M-M-M*-M-M-", "chunk_size": 128}
 _MAMBA |= {"mamba_num_heads": 32, "mamba_head_dim": 80, "n_groups": 2, "ssm_state_size": 128}
+_SQUARED_EXPERTS = {"hybrid_override_pattern": "MEM*EME", "hidden_size": 512, "mamba_head_dim": 64}
+_SQUARED_EXPERTS |= {"n_routed_experts": 128, "num_experts_per_tok": 6}
+_SQUARED_EXPERTS |= {"moe_intermediate_size": 352, "moe_shared_expert_intermediate_size": 704}
 _ROPE = {"rope_type": "default", "rope_theta": 1e7}
 _DELTA = _DENSE | {"head_dim": 256, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 _DELTA |= {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
@@ -86,6 +89,7 @@ _RADIO |= {"image_size": 512, "max_img_size": 2048}
 
 CASES = {
     "nemotron_h": Case("nemotron_h", _MAMBA),
+    "nemotron_moe": Case("nemotron_moe", _MAMBA | _SQUARED_EXPERTS),
     "qwen3_5_text": Case("qwen3_5_text", _DELTA),
     "qwen3_5": Case("qwen3_5", _DELTA | _QWEN_VISION, _image),
     "qwen3_moe": Case("qwen3_moe", _EXPERTS | {"use_sliding_window": False}),

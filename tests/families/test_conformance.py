@@ -54,6 +54,7 @@ SETUPS = [
     split("nvila", chunk=23),
     split("hyperclovax_seed", "ep,d"),
     split("nemotron_h_published", "p,d", chunk=19),
+    split("nemotron_moe_published", "p:2,d", chunk=19, cuda_graphs=True),
     split("qwen3_5_text", "p,d", chunk=19),
     split("qwen3_5_moe_published", "e,pd", chunk=19, cuda_graphs=True),
     split("nemotron_vl", chunk=19),

@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tercet_common.errors import StartError
-from tercet_core.models.experts import Experts
 from tercet_core.models.family import family_of
 from tercet_core.models.weights import Weights
 from tests.support.family_models import reference
@@ -20,8 +19,8 @@ def load(folder, dtype=torch.float32, in_fp8=False):
     family = family_of(folder)
     weights = Weights(family.files(folder), family.renames, dtype, torch.device("cpu"))
     weights.in_fp8 = in_fp8
-    experts = Experts(family.text, weights.under(f"{family.body}.layers.1"), family.traits)
-    weights.check_all_taken(r".*layers\.1\.mlp\.")
+    experts = family.traits.mlp(family.text, weights.under(f"{family.body}.layers.1"), family.traits, 1)
+    weights.check_all_taken(r".*layers\.1\.(mlp|mixer)\.")
     return experts, weights
 
 
@@ -33,13 +32,20 @@ def test_each_layout_of_experts_equals_transformers(name, layout):
     torch.testing.assert_close(load(model_folder(name + layout))[0].add_to(X.clone()), wanted, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe_published", "qwen3_vl_moe_published"])
+@pytest.mark.parametrize("name", ["nemotron_moe", "nemotron_moe_published", "nemotron_latent"])
+def test_nemotrons_experts_equal_transformers(name):
+    layer = reference(name).model.model.layers[1]
+    wanted = X + layer.mixer(layer.norm(X))
+    torch.testing.assert_close(load(model_folder(name))[0].add_to(X.clone()), wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe_published", "qwen3_vl_moe_published", "nemotron_moe_published"])
 def test_experts_in_fp8_take_half_the_room_and_stay_near_float32(name):
     (exact, _), (_, whole) = load(model_folder(name)), load(model_folder(name), torch.bfloat16)
     rough, halved = load(model_folder(name), torch.bfloat16, in_fp8=True)
     assert halved.bytes_taken() < 0.51 * whole.bytes_taken()
-    wanted = exact.routed(X)
-    errors = (rough.routed(X.bfloat16()) - wanted).norm(dim=1) / wanted.norm(dim=1)
+    wanted = exact.add_to(X.clone()) - X
+    errors = (rough.add_to(X.bfloat16()) - X - wanted).norm(dim=1) / wanted.norm(dim=1)
     assert errors.median() < 0.08  # rounding sends a few tokens to another expert
 
 

@@ -35,6 +35,7 @@ def test_a_graph_of_qwen3_30b_experts_follows_routes_that_it_was_not_captured_wi
 @on_engine(
     Setup("qwen3_moe_published", workers="pd", prefill_chunk=203, cuda_graphs=True),
     Setup("qwen3_vl_moe_published", workers="epd", prefill_chunk=37, cuda_graphs=False),
+    Setup("nemotron_moe_published", workers="pd", prefill_chunk=203, kv_cache_tokens=65536, cuda_graphs=True),
     Setup("nvila", workers="epd", cuda_graphs=False),
     Setup("hyperclovax_seed", workers="epd", cuda_graphs=False),
 )

@@ -24,6 +24,19 @@ NANO_9B = {
     "num_attention_heads": 40,
     "mamba_head_dim": 80,
 }
+NANO_30B = NANO_9B | {
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "hidden_size": 2688,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
 QWEN_9B = {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text"}  # transformers' defaults
 
 
@@ -38,13 +51,11 @@ def state_tokens(model):
     return StatePool(pool, model.state, model.state_depth).pages * PAGE
 
 
-@pytest.mark.parametrize(("config", "tokens"), [(NANO_9B, 8896), (QWEN_9B, 1616)])
+@pytest.mark.parametrize(("config", "tokens"), [(NANO_9B, 8896), (NANO_30B, 8128), (QWEN_9B, 1616)])
 def test_a_published_config_calls_for_transformers_weights_and_one_size_of_state(tmp_path, config, tokens):
     family, weights, model = build(tmp_path, config)
     with META:
-        theirs = dict(
-            getattr(hf, config["architectures"][0])(hf.AutoConfig.from_pretrained(tmp_path)).named_parameters()
-        )
+        theirs = getattr(hf, config["architectures"][0])(hf.AutoConfig.from_pretrained(tmp_path)).state_dict()
     for old, new in family.renames:
         theirs = {re.sub(old, new, name): weight for name, weight in theirs.items()}
     assert weights._shapes == {name: tuple(weight.shape) for name, weight in theirs.items()}
@@ -54,7 +65,7 @@ def test_a_published_config_calls_for_transformers_weights_and_one_size_of_state
 @pytest.mark.parametrize(
     ("config", "ranks", "cause"),
     [
-        (NANO_9B | {"hybrid_override_pattern": "ME*"}, 1, "experts"),
+        (NANO_30B | {"n_group": 2}, 1, "n_group"),
         (NANO_9B | {"hybrid_override_pattern": "M-"}, 1, "without an attention layer"),
         (NANO_9B | {"time_step_limit": [0.01, 100]}, 1, "time_step_limit"),
         (NANO_9B | {"mlp_hidden_act": "gelu"}, 1, "mlp_hidden_act"),

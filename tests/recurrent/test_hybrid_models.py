@@ -110,7 +110,7 @@ def test_a_width_whose_states_can_never_fit_is_refused_and_an_omitted_length_is_
     assert [len(choice.tokens) for choice in choices] == [(1280 - 32 - 12 * 96) // 11] * 11
 
 
-@on_engine(Setup("nemotron_h", workers="p:2,d"), SPLIT)
+@on_engine(Setup("nemotron_latent", workers="p:2,d"), SPLIT)
 def test_state_moves_between_workers_of_different_sizes(engine):
     asked = [request(tokens(40), width=3, max_tokens=5, stops=ENDLESS), request(tokens(9), max_tokens=5)]
     engine.assert_equals_transformers(asked)

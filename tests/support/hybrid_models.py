@@ -19,6 +19,14 @@ _NEMOTRON_H = {
     "ssm_state_size": 16,
     "chunk_size": 16,
 }
+_NEMOTRON_EXPERTS = {
+    "hybrid_override_pattern": "ME*EME",
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,  # so both projections are square
+    "moe_shared_expert_intermediate_size": 48,
+    "routed_scaling_factor": 0.6,
+}
 _QWEN = {
     "num_hidden_layers": 4,
     "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
@@ -45,6 +53,8 @@ def _write(model, tokenizer, folder):
     for name, weight in weights.items():
         if name.endswith("A_log"):
             weight += torch.linspace(-6, 1, len(weight))
+        elif name.endswith("e_score_correction_bias"):
+            weight += torch.linspace(-0.3, 0.3, len(weight))
         elif "qwen" in model.config.model_type and name.endswith("norm.weight"):
             weight -= 0 if "linear_attn" in name or "visual" in name else 1
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
@@ -77,7 +87,7 @@ def _publish(name, change, folder):
 
 
 def _as_nvidia(config, weights):
-    """nvidia/Nemotron-H-8B-Base-8K."""
+    """nvidia/Nemotron-H-8B-Base-8K, and NVIDIA-Nemotron-3-Nano-30B-A3B-BF16 with two weights for each expert."""
     pattern = hf.NemotronHConfig(layers_block_type=config.pop("layers_block_type")).hybrid_override_pattern
     del config["mtp_layers_block_type"]
     config |= {
@@ -87,6 +97,9 @@ def _as_nvidia(config, weights):
         "time_step_limit": [0.0, math.inf],
         "auto_map": {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"},
     }
+    for name in [name for name in weights if ".experts." in name]:
+        layer, _, projection = name.rpartition(".")
+        weights |= {f"{layer}.{i}.{projection}.weight": each.clone() for i, each in enumerate(weights.pop(name))}
     return {name.replace("model.", "backbone."): weight for name, weight in weights.items()}
 
 
@@ -102,6 +115,9 @@ def _as_qwen(config, weights):
 RANDOM_MODELS = {
     "nemotron_h": _nemotron_h,
     "nemotron_h_published": functools.partial(_publish, "nemotron_h", _as_nvidia),
+    "nemotron_moe": functools.partial(_nemotron_h, **_NEMOTRON_EXPERTS),
+    "nemotron_moe_published": functools.partial(_publish, "nemotron_moe", _as_nvidia),
+    "nemotron_latent": functools.partial(_nemotron_h, **_NEMOTRON_EXPERTS, moe_latent_size=40, norm_topk_prob=False),
     "qwen3_5_text": _qwen3_5_text,
     "qwen3_5": _qwen3_5,
     "qwen3_5_published": functools.partial(_publish, "qwen3_5", _as_qwen),

@@ -1,4 +1,4 @@
-"""A mixture of experts: each token's choice of experts, and their gated MLPs as two grouped products.
+"""A mixture of experts: each token's choice of experts, and their MLPs as two grouped products.
 
 A pair is a token with one of its experts, numbered `token * top + rank`. The kernels' shapes depend on the number of
 tokens alone, so a CUDA graph can hold them: programs are launched for the most tiles that any routing could need, and
@@ -43,26 +43,37 @@ class Tile(NamedTuple):
     stages: int
 
 
-def route(logits: Tensor, top: int, normalised: bool) -> Routes:
-    """The `top` likeliest experts by the softmax of [tokens, experts]. If `normalised`, their shares sum to one."""
+def route(logits: Tensor, top: int, normalised: bool, biases: Tensor | None = None, scale: float = 1.0) -> Routes:
+    """The `top` likeliest experts by the softmax of [tokens, experts]. If `normalised`, their shares sum to `scale`.
+
+    With `biases` they are chosen by each logit's sigmoid plus its bias, and their shares are the sigmoids alone.
+    """
     if not runs_triton(logits.device):
-        return route_torch(logits, top, normalised)
+        return route_torch(logits, top, normalised, biases, scale)
     tokens, count = logits.shape
     routes = Routes(*(logits.new_empty(tokens, top, dtype=dtype) for dtype in (torch.int32, torch.float32)))
-    block = triton.next_power_of_2(count)
-    _route[(tokens,)](logits, *routes, count, top, normalised, block, num_warps=1, **chained(logits.device))
+    sizes = (count, top, triton.next_power_of_2(count))
+    _route[(tokens,)](logits, biases, *routes, normalised, scale, *sizes, num_warps=1, **chained(logits.device))
     return routes
 
 
-def route_torch(logits: Tensor, top: int, normalised: bool) -> Routes:
-    shares, experts = logits.softmax(1, torch.float32).topk(top)
-    return Routes(experts, shares.div_(shares.sum(1, keepdim=True)) if normalised else shares)
+def route_torch(logits: Tensor, top: int, normalised: bool, biases: Tensor | None = None, scale: float = 1.0) -> Routes:
+    if biases is None:
+        shares, experts = logits.softmax(1, torch.float32).topk(top)
+    else:
+        odds = logits.float().sigmoid()
+        experts = (odds + biases).topk(top).indices
+        shares = odds.gather(1, experts)
+    if normalised:
+        shares /= shares.sum(1, keepdim=True).add_(1e-20)  # every sigmoid may be zero
+    return Routes(experts, shares.mul_(scale))
 
 
 def mix(x: Tensor, routes: Routes, up: Stack, down: Stack, residual: Tensor | None = None) -> Tensor:
     """Each token's experts' outputs, summed by their shares, and added to `residual` in place if that is given.
 
-    `up` is [experts, 2 * inner, hidden], with SiLU's gates first, and `down` is [experts, hidden, inner].
+    `down` is [experts, hidden, inner]. `up` is [experts, 2 * inner, hidden], with SiLU's gates first, or else
+    [experts, inner, hidden], before a squared ReLU.
     """
     if not runs_triton(x.device):
         mixed = mix_torch(x, routes, up, down)
@@ -75,14 +86,15 @@ def mix(x: Tensor, routes: Routes, up: Stack, down: Stack, residual: Tensor | No
         _group[(count,)](routes.experts, members, counts, tokens, top, 1024, **launch)
         tiles = (pairs + min(pairs, count) * (tile.rows - 1)) // tile.rows
 
-    def product(values: Tensor, stack: Stack, gated: bool) -> Tensor:
-        _, lines, inputs = stack.weight.shape
+    def product(values: Tensor, stack: Stack, first: bool) -> Tensor:
+        (_, lines, inputs), gated = stack.weight.shape, first and _gated(up, down)
         outputs, across = lines // (1 + gated), tile.lines // (1 + gated)
         out = values.new_empty(pairs, outputs)
         _grouped_product[(triton.cdiv(outputs, across), tiles)](
             *(values, *stack, out, routes.experts, members, counts, tokens, count, outputs, inputs),
-            PAIRS_A_ROW=top if gated else 1,
+            PAIRS_A_ROW=top if first else 1,
             GATED=gated,
+            SQUARED=first and not gated,
             ROWS=tile.rows,
             ACROSS=across,
             STEP=tile.inputs,
@@ -93,7 +105,7 @@ def mix(x: Tensor, routes: Routes, up: Stack, down: Stack, residual: Tensor | No
         )
         return out
 
-    parts = product(product(x.contiguous(), up, gated=True), down, gated=False)
+    parts = product(product(x.contiguous(), up, first=True), down, first=False)
     out, add = torch.empty_like(x) if residual is None else residual, residual is not None
     _sum_shares[(tokens, triton.cdiv(hidden, 512))](parts, routes.shares, out, hidden, top, add, 512, **launch)
     return out
@@ -104,9 +116,14 @@ def mix_torch(x: Tensor, routes: Routes, up: Stack, down: Stack) -> Tensor:
     tokens, top = routes.experts.shape
     order = routes.experts.flatten().argsort()
     ends = routes.experts.flatten().bincount(minlength=len(up.weight)).cumsum(0, dtype=torch.int32)
-    inner = gate_torch(F.grouped_mm(x[order // top], up.widened(x.dtype).mT, offs=ends), gelu=False)
+    inner = F.grouped_mm(x[order // top], up.widened(x.dtype).mT, offs=ends)
+    inner = gate_torch(inner, gelu=False) if _gated(up, down) else inner.relu_().square_()
     parts = F.grouped_mm(inner, down.widened(x.dtype).mT, offs=ends)[order.argsort()].view(tokens, top, -1)
     return torch.bmm(routes.shares[:, None], parts.float())[:, 0].to(x.dtype)
+
+
+def _gated(up: Stack, down: Stack) -> bool:
+    return up.weight.shape[1] == 2 * down.weight.shape[2]
 
 
 def _tile(pairs_an_expert: float, dtype: torch.dtype) -> Tile:
@@ -121,27 +138,35 @@ def _tile(pairs_an_expert: float, dtype: torch.dtype) -> Tile:
 @triton.jit
 def _route(
     logits: tl.tensor,
+    biases: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
+    NORMALISED: tl.constexpr,
+    SCALE: tl.constexpr,
     COUNT: tl.constexpr,
     TOP: tl.constexpr,
-    NORMALISED: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     await_inputs(CHAINED)
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
     scores = tl.load(logits + token * COUNT + expert, expert < COUNT, -float("inf")).to(tl.float32)
-    odds = tl.exp(scores - tl.max(scores))
+    if biases is None:
+        odds = tl.exp(scores - tl.max(scores))
+        odds /= tl.sum(odds)
+    else:
+        odds = tl.sigmoid(scores)
+        scores = odds + tl.load(biases + expert, expert < COUNT, 0.0)
     # Even a row of NaN must name different experts, or it would overrun their lists.
     left = tl.where(expert < COUNT, tl.where(scores > -1e38, scores, -1e38), -float("inf"))
     ranks = tl.full([BLOCK], TOP, tl.int32)
     for rank in tl.static_range(TOP):
         best = expert == tl.argmax(left, 0)
         ranks, left = tl.where(best, rank, ranks), tl.where(best, -float("inf"), left)
-    total = tl.sum(tl.where(ranks < TOP, odds, 0.0) if NORMALISED else odds)
+    if NORMALISED:
+        odds /= tl.sum(tl.where(ranks < TOP, odds, 0.0)) + 1e-20
     tl.store(experts + token * TOP + ranks, expert, ranks < TOP)
-    tl.store(shares + token * TOP + ranks, odds / total, ranks < TOP)
+    tl.store(shares + token * TOP + ranks, odds * SCALE, ranks < TOP)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -181,6 +206,7 @@ def _grouped_product(
     INPUTS: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr,
     GATED: tl.constexpr,
+    SQUARED: tl.constexpr,
     ROWS: tl.constexpr,
     ACROSS: tl.constexpr,
     STEP: tl.constexpr,
@@ -220,6 +246,8 @@ def _grouped_product(
         gated *= tl.load(scales + line + GATED * OUTPUTS)[None, :]
     if GATED:
         result = activate(result, False) * gated
+    if SQUARED:
+        result = tl.where(result < 0, 0.0, result * result)
     out += pair.to(tl.int64)[:, None] * OUTPUTS + column[None, :]
     tl.store(out, result, real[:, None] & (column < OUTPUTS)[None, :])
 

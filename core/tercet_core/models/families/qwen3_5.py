@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tercet_common.errors import StartError
-from tercet_core.kernels.pointwise import rms_norm
 from tercet_core.kernels.recurrence import StateShape
 from tercet_core.models.blocks import GatedMLP, Linear
 from tercet_core.models.decoder import MLP, DenseMLP, LanguageModel, Mixer, SelfAttention, Traits, whole_norms
-from tercet_core.models.experts import Experts
+from tercet_core.models.experts import RoutedMLP
 from tercet_core.models.families.qwen3_vl import Qwen3VL
 from tercet_core.models.family import Family
 from tercet_core.models.recurrent import RecurrentMixer
@@ -64,18 +63,17 @@ class Qwen35(Qwen35Text, Qwen3VL):
         self.traits = replace(self.traits, axes=self.traits.axes[: turned // 2])
 
 
-class _SharedAndRouted:
+class _SharedAndRouted(RoutedMLP):
     """Beside the experts that a token is routed to, one that all take, as far as a gate lets them."""
 
     def __init__(self, config: Any, weights: Weights, traits: Traits) -> None:
+        super().__init__(config, weights, traits)
         own, hidden = weights.under("mlp.shared_expert"), config.hidden_size
         inner = weights.shard.units(config.shared_expert_intermediate_size)
         up = Linear.load(own, hidden, {"gate_proj": inner, "up_proj": inner})
         self._shared = GatedMLP(up, Linear.load(own, inner, {"down_proj": hidden}), "silu")
         self._gate = Linear(weights.take("mlp.shared_expert_gate.weight", 1, hidden))
-        self._experts = Experts(config, weights, traits)
 
-    def add_to(self, x: Tensor) -> Tensor:
-        normed = rms_norm(x, *self._experts.norm)
+    def _add(self, x: Tensor, normed: Tensor) -> Tensor:
         inner = self._shared.inner(normed, None).mul_(self._gate(normed).sigmoid_())
-        return self._shared.down.add_to(self._experts.routed(normed).add_(x), inner)
+        return self._shared.down.add_to(super()._add(x, normed), inner)
