@@ -1,39 +1,49 @@
-"""Python clients of the gRPC API. They raise the errors of `tercet.errors`."""
+"""Python clients of the gRPC API: two ways to run the calls of `methods`. They raise the errors of `tercet.errors`."""
 
 import asyncio
 import os
-import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+import queue
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
+from itertools import islice
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
-from pydantic import BaseModel
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from typing_extensions import TypeVar
 
-from tercet.calls import Files, Messages, Pictures, ShowOptions, TalkOptions, TextOptions, chat_request, text_request
-from tercet.replies import Reply
+from tercet import methods
+from tercet.methods import Batch, Call
+from tercet.progress import progress_bar
 from tercet_common import traces
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
-from tercet_gateway.parsing import Json
 from tercet_gateway.rpc import Access, error_of
 from tercet_gateway.tasks import gather
 from tercet_proto import inference_pb2 as pb
 from tercet_proto.inference_pb2_grpc import InferenceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-CONCURRENCY = 64
 
-T = TypeVar("T", bound=BaseModel, default=Any)
-Prompt = str | Sequence[int]
+P = ParamSpec("P")
+R = TypeVar("R")
+Plan = TypeVar("Plan")
+
+
+def _method(
+    plan: Callable[Concatenate[InferenceStub, P], Plan], run: Callable[[Any, Plan], R]
+) -> Callable[Concatenate[Any, P], R]:
+    """It has the arguments and the docstring of `plan`, and the result of `run`."""
+
+    @wraps(plan)
+    def method(client: "_Connection", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return run(client, plan(client._stub, *args, **kwargs))
+
+    return method
 
 
 class _Connection:
-    _channel: Any
+    _connect: ClassVar[Callable[[Access, str], Any]]
 
     def __init__(
         self,
@@ -50,7 +60,7 @@ class _Connection:
         access = Access(api_key or os.environ.get("TERCET_API_KEY"), tls, tls_name)
         self.address = address
         self._metadata = access.metadata
-        self._channel = self._connect(access)
+        self._channel = type(self)._connect(access, address)
         self._stub = InferenceStub(self._channel)
 
     @classmethod
@@ -59,25 +69,24 @@ class _Connection:
         access = Access.of(settings)
         return cls(address, api_key=access.api_key, tls=access.tls, tls_name=access.tls_name)
 
-    def _connect(self, access: Access) -> Any:
-        raise NotImplementedError
-
-    def _call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
-        return method(request, metadata=self._metadata + traces.onward(), timeout=timeout)
+    def _send(self, rpc: Any, request: Any, timeout: float | None) -> Any:
+        return rpc(request, metadata=self._metadata + traces.onward(), timeout=timeout)
 
     @contextmanager
-    def _streaming(self, request: pb.GenerateRequest, options: TextOptions) -> Iterator[Any]:
-        call = self._call(self._stub.GenerateStream, request, options.get("timeout"))
+    def _streaming(self, request: Any, timeout: float | None) -> Iterator[Any]:
+        responses = self._send(self._stub.GenerateStream, request, timeout)
         with _errors(), ExitStack() as cleanup:
-            cleanup.callback(call.cancel)
-            yield call
+            cleanup.callback(responses.cancel)
+            yield responses
 
 
 class Client(_Connection):
-    """Greedy unless given a temperature. One client may be shared between threads."""
+    """Greedy unless given a temperature. One client may be shared between threads.
 
-    def _connect(self, access: Access) -> grpc.Channel:
-        return access.channel(self.address)
+    A stream gives the answer in pieces, the last with the usage. Closing its generator cancels the request.
+    """
+
+    _connect = Access.channel
 
     def __enter__(self) -> Self:
         return self
@@ -88,100 +97,42 @@ class Client(_Connection):
     def close(self) -> None:
         self._channel.close()
 
-    def chat(
-        self, messages: Messages, *, schema: type[T] | Json | None = None, **options: Unpack[ShowOptions]
-    ) -> Reply[T]:
-        """Answers a user's message, or a conversation. `images` and `videos` go with the last message."""
-        return self._whole(chat_request(messages, schema, options), schema, options)
-
-    def complete(
-        self, prompt: Prompt, *, schema: type[T] | Json | None = None, **options: Unpack[TextOptions]
-    ) -> Reply[T]:
-        """Continues a text or token ids, without the chat template."""
-        return self._whole(text_request(prompt, schema, options), schema, options)
-
-    def chat_stream(
-        self, messages: Messages, *, schema: type[T] | Json | None = None, **options: Unpack[ShowOptions]
-    ) -> Generator[Reply[T], None, None]:
-        """The answer in pieces; the last has the usage. Closing the generator cancels the request."""
-        return self._pieces(chat_request(messages, schema, options), options)
-
-    def complete_stream(
-        self, prompt: Prompt, *, schema: type[T] | Json | None = None, **options: Unpack[TextOptions]
-    ) -> Generator[Reply[T], None, None]:
-        return self._pieces(text_request(prompt, schema, options), options)
-
-    def batch(
-        self,
-        conversations: Sequence[Messages],
-        *,
-        images: Sequence[Pictures] | None = None,
-        videos: Sequence[Files] | None = None,
-        schema: type[T] | Json | None = None,
-        concurrency: int = CONCURRENCY,
-        progress: bool = True,
-        **options: Unpack[TalkOptions],
-    ) -> list[Reply[T]]:
-        """`chat` for each conversation, with its `images` and `videos`, in order. A failure cancels the rest."""
-        items = _batch_items(conversations, images, videos, concurrency, options)
-        free, failed = threading.Semaphore(concurrency), threading.Event()
-        calls: list[grpc.Future] = []
-        with progress_bar(len(items), progress) as advance, ExitStack() as cleanup:
-
-            def done(call: grpc.Future) -> None:
-                if call.cancelled() or call.exception():
-                    failed.set()
-                advance()
-                free.release()
-
-            for number in range(len(items) + concurrency):  # The turns past the last item wait for those in flight.
-                free.acquire()
-                if failed.is_set():
-                    break
-                if number < len(items):
-                    with _noting(number):
-                        request = chat_request(conversations[number], schema, items[number])
-                    calls.append(self._call(self._stub.Generate.future, request, options.get("timeout")))
-                    calls[-1].add_done_callback(done)
-                    cleanup.callback(calls[-1].cancel)
-            replies = []
-            for number, call in enumerate(calls):
-                with _noting(number), _errors():
-                    if call.done():
-                        replies.append(Reply.of(call.result(), schema))
-            return replies
-
-    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self._unary(
-            self._stub.Tokenize, pb.TokenizeRequest(prompt=text, add_special_tokens=add_special_tokens)
-        ).ids[:]
-
-    def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._unary(self._stub.Detokenize, pb.TokenIds(ids=tokens)).text
-
-    def model(self) -> pb.Model:
-        return self._unary(self._stub.GetModel, pb.GetModelRequest())
-
-    def workers(self) -> Sequence[pb.WorkerStatus]:
-        return self._unary(self._stub.GetCluster, pb.GetClusterRequest()).workers
-
-    def _unary(self, method: Any, request: Any, timeout: float | None = None) -> Any:
+    def _whole(self, call: Call[R]) -> R:
         with _errors():
-            return self._call(method, request, timeout)
+            return call.read(self._send(call.rpc, call.request(), call.timeout))
 
-    def _whole(self, request: pb.GenerateRequest, schema: Any, options: TextOptions) -> Reply[Any]:
-        return Reply.of(self._unary(self._stub.Generate, request, options.get("timeout")), schema)
+    def _pieces(self, call: Call[R]) -> Generator[R, None, None]:
+        with self._streaming(call.request(), call.timeout) as responses:
+            yield from map(call.read, filter(_has_news, responses))
 
-    def _pieces(self, request: pb.GenerateRequest, options: TextOptions) -> Generator[Reply[Any], None, None]:
-        with self._streaming(request, options) as call:
-            yield from (Reply.of(response, None) for response in call if _has_news(response))
+    def _all(self, batch: Batch[R]) -> list[R]:
+        unsent, replies = enumerate(batch.calls), dict[int, R]()
+        running: dict[grpc.Future, int] = {}
+        ended: queue.SimpleQueue[grpc.Future] = queue.SimpleQueue()
+        with progress_bar(len(batch.calls), batch.progress) as advance, ExitStack() as cleanup:
+            cleanup.callback(lambda: [future.cancel() for future in running])
+            for _ in batch.calls:
+                for number, call in islice(unsent, batch.concurrency - len(running)):
+                    with _noting(number):
+                        running[future := self._send(call.rpc.future, call.request(), call.timeout)] = number
+                    future.add_done_callback(ended.put)
+                number = running.pop(future := ended.get())
+                with _noting(number), _errors():
+                    replies[number] = batch.calls[number].read(future.result())
+                advance()
+        return [replies[number] for number in sorted(replies)]
+
+    chat, chat_stream = _method(methods.chat, _whole), _method(methods.chat, _pieces)
+    complete, complete_stream = _method(methods.complete, _whole), _method(methods.complete, _pieces)
+    batch = _method(methods.batch, _all)
+    tokenize, detokenize = _method(methods.tokenize, _whole), _method(methods.detokenize, _whole)
+    model, workers = _method(methods.model, _whole), _method(methods.workers, _whole)
 
 
 class AsyncClient(_Connection):
     """`Client` for asyncio. Make it inside the event loop that uses it."""
 
-    def _connect(self, access: Access) -> grpc.aio.Channel:
-        return access.async_channel(self.address)
+    _connect = Access.async_channel
 
     async def __aenter__(self) -> Self:
         return self
@@ -192,110 +143,38 @@ class AsyncClient(_Connection):
     async def close(self) -> None:
         await self._channel.close()
 
-    async def chat(
-        self, messages: Messages, *, schema: type[T] | Json | None = None, **options: Unpack[ShowOptions]
-    ) -> Reply[T]:
-        return await self._whole(await _chat_request(messages, schema, options), schema, options)
+    async def _whole(self, call: Call[R]) -> R:
+        with _errors():
+            return call.read(await self._send(call.rpc, await _request(call), call.timeout))
 
-    async def complete(
-        self, prompt: Prompt, *, schema: type[T] | Json | None = None, **options: Unpack[TextOptions]
-    ) -> Reply[T]:
-        return await self._whole(text_request(prompt, schema, options), schema, options)
-
-    async def chat_stream(
-        self, messages: Messages, *, schema: type[T] | Json | None = None, **options: Unpack[ShowOptions]
-    ) -> AsyncGenerator[Reply[T], None]:
-        with self._streaming(await _chat_request(messages, schema, options), options) as call:
-            async for response in call:
+    async def _pieces(self, call: Call[R]) -> AsyncGenerator[R, None]:
+        with self._streaming(await _request(call), call.timeout) as responses:
+            async for response in responses:
                 if _has_news(response):
-                    yield Reply.of(response, None)
+                    yield call.read(response)
 
-    async def complete_stream(
-        self, prompt: Prompt, *, schema: type[T] | Json | None = None, **options: Unpack[TextOptions]
-    ) -> AsyncGenerator[Reply[T], None]:
-        with self._streaming(text_request(prompt, schema, options), options) as call:
-            async for response in call:
-                if _has_news(response):
-                    yield Reply.of(response, None)
+    async def _all(self, batch: Batch[R]) -> list[R]:
+        free = asyncio.Semaphore(batch.concurrency)
+        with progress_bar(len(batch.calls), batch.progress) as advance:
 
-    async def batch(
-        self,
-        conversations: Sequence[Messages],
-        *,
-        images: Sequence[Pictures] | None = None,
-        videos: Sequence[Files] | None = None,
-        schema: type[T] | Json | None = None,
-        concurrency: int = CONCURRENCY,
-        progress: bool = True,
-        **options: Unpack[TalkOptions],
-    ) -> list[Reply[T]]:
-        items = _batch_items(conversations, images, videos, concurrency, options)
-        free = asyncio.Semaphore(concurrency)
-        with progress_bar(len(items), progress) as advance:
-
-            async def answer(number: int) -> Reply[T]:
+            async def answer(number: int, call: Call[R]) -> R:
                 async with free:
                     with _noting(number):
-                        reply = await self.chat(conversations[number], schema=schema, **items[number])
+                        reply = await self._whole(call)
                 advance()
                 return reply
 
-            return await gather(map(answer, range(len(items))))
+            return await gather(answer(*each) for each in enumerate(batch.calls))
 
-    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        request = pb.TokenizeRequest(prompt=text, add_special_tokens=add_special_tokens)
-        return (await self._unary(self._stub.Tokenize, request)).ids[:]
-
-    async def detokenize(self, tokens: Sequence[int]) -> str:
-        return (await self._unary(self._stub.Detokenize, pb.TokenIds(ids=tokens))).text
-
-    async def model(self) -> pb.Model:
-        return await self._unary(self._stub.GetModel, pb.GetModelRequest())
-
-    async def workers(self) -> Sequence[pb.WorkerStatus]:
-        return (await self._unary(self._stub.GetCluster, pb.GetClusterRequest())).workers
-
-    async def _unary(self, method: Any, request: Any, timeout: float | None = None) -> Any:
-        with _errors():
-            return await self._call(method, request, timeout)
-
-    async def _whole(self, request: pb.GenerateRequest, schema: Any, options: TextOptions) -> Reply[Any]:
-        return Reply.of(await self._unary(self._stub.Generate, request, options.get("timeout")), schema)
+    chat, chat_stream = _method(methods.chat, _whole), _method(methods.chat, _pieces)
+    complete, complete_stream = _method(methods.complete, _whole), _method(methods.complete, _pieces)
+    batch = _method(methods.batch, _all)
+    tokenize, detokenize = _method(methods.tokenize, _whole), _method(methods.detokenize, _whole)
+    model, workers = _method(methods.model, _whole), _method(methods.workers, _whole)
 
 
-@contextmanager
-def progress_bar(total: int, shown: bool = True, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Gives a function to call for each finished request."""
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
-        task = bar.add_task("Requests", total=total, completed=done)
-        yield lambda: bar.advance(task)
-
-
-async def _chat_request(messages: Messages, schema: Any, options: ShowOptions) -> pb.GenerateRequest:
-    """Reading and encoding files would stall the event loop."""
-    if isinstance(messages, str) and not options.keys() & {"images", "videos"}:
-        return chat_request(messages, schema, options)
-    return await asyncio.to_thread(chat_request, messages, schema, options)
-
-
-def _batch_items(
-    conversations: Sequence[Messages],
-    images: Sequence[Pictures] | None,
-    videos: Sequence[Files] | None,
-    concurrency: int,
-    options: TalkOptions,
-) -> list[ShowOptions]:
-    """The options of each conversation."""
-    if isinstance(conversations, str) or concurrency < 1:
-        raise ValueError("batch takes a list of conversations, and a concurrency of 1 or more.")
-    items: list[Any] = [dict(options) for _ in conversations]
-    for name, entries in (("images", images), ("videos", videos)):
-        if entries is not None and (isinstance(entries, str) or len(entries) != len(items)):
-            raise ValueError(f"{name} needs one entry for each conversation.")
-        for item, entry in zip(items, entries or (), strict=False):
-            item[name] = entry
-    return items
+async def _request(call: Call[R]) -> Any:
+    return await asyncio.to_thread(call.request) if call.reads_files else call.request()
 
 
 def _has_news(response: pb.GenerateResponse) -> bool:

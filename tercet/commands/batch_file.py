@@ -19,8 +19,8 @@ import aiohttp
 import orjson
 from typing_extensions import TypedDict
 
-from tercet.client import progress_bar
 from tercet.commands.flags import printable
+from tercet.progress import progress_bar
 from tercet_common.errors import InvalidRequestError, TercetError, UnauthenticatedError, UnavailableError
 from tercet_gateway.parsing import Checker, Json, load_object, refusal
 from tercet_gateway.rpc import Access
