@@ -58,6 +58,9 @@ sampling.draw(values, values.new_zeros(1, 3), table.new_zeros(1, 3))
 up, down = (experts.Stack(x.new_empty(128, *shape)) for shape in ((1536, 2048), (2048, 768)))  # Qwen3-30B-A3B's
 routes = experts.route(x.new_zeros(1024, 128), 8, normalised=True)
 experts.mix(x.new_zeros(1024, 2048), routes, up, down)
+up, down = (experts.Stack(x.new_empty(128, *shape)) for shape in ((1856, 2688), (2688, 1856)))  # Nemotron 3 Nano's
+routes = experts.route(values.new_zeros(1, 128), 6, True, values.new_zeros(128), 2.5)
+experts.mix(x.new_zeros(1, 2688), routes, up, down)
 for shape in (StateShape(8, 16, 128, 80, 4, False), StateShape(16, 2, 128, 128, 4, True)):  # Nemotron's, Qwen3.5's
     states, each = StatePool(x.new_empty(99, 8, 4, 16, 2, 128), shape, 1), values[0]
     recurrence = TritonRecurrence(states, table, table, tokens[:, 0], table, table)

@@ -41,6 +41,7 @@ def test_every_kernel_compiles_for_hopper_and_attention_uses_its_tensor_cores():
         "_grouped_product",
         "_grouped_product",
         "_sum_shares",
+        *["_route", "_grouped_product", "_grouped_product", "_sum_shares"],
         *["_convolve", "_advance_one", "_advance_many"] * 2,
         "_gated_norm",
     ]
