@@ -52,8 +52,8 @@ class Watch:
         while True:
             try:
                 await self._heard(await self.actor.pulse.remote())
-            except ray.exceptions.RayActorError as error:
-                if not self._was_up and (self._born or isinstance(error, ray.exceptions.ActorDiedError)):
+            except ray.exceptions.RayError as error:  # a kill by Ray's memory monitor is no RayActorError
+                if not self._was_up and (self._born or not isinstance(error, ray.exceptions.ActorUnavailableError)):
                     cause = "perhaps for lack of memory" if self._born else "perhaps as its node lacks Tercet"
                     raise StartError(f"While starting, {self.name} died, {cause}. Ray says: {error}") from None
                 if not self.present:
