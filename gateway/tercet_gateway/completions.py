@@ -51,8 +51,9 @@ async def completion(fields: Json, exchange: Exchange) -> Json | Events:
     if body.get("stream"):
         streams = await gather(exchange.stream(request) for request in requests)
         chunks = replies.Chunks(head, body)
-        events = [writer.events(stream, chunks) for writer, stream in zip(writers, streams, strict=True)]
-        return _then_end(events[0] if len(events) == 1 else _merge(events, exchange), writers, chunks)
+        ended: list[pb.Usage] = []
+        events = [w.events(stream, chunks, ended, len(writers)) for w, stream in zip(writers, streams, strict=True)]
+        return events[0] if len(events) == 1 else _merge(events, exchange)
 
     responses = await gather(exchange.generate(request) for request in requests)
     head["choices"] = [choice for writer, whole in zip(writers, responses, strict=True) for choice in writer.add(whole)]
@@ -90,13 +91,15 @@ class _Writer:
         self._prompt = pb.GenerateResponse()
         self._begun: set[int] = set()
         self._offsets: Counter[int] = Counter()
-        self.last = pb.GenerateResponse()
 
-    async def events(self, stream: Stream, chunks: replies.Chunks) -> Events:
+    async def events(self, stream: Stream, chunks: replies.Chunks, ended: list[pb.Usage], prompts: int) -> Events:
+        """The last of the prompts to end closes the reply."""
         async for response in stream:
             if choices := self.add(response):
                 yield b"".join([chunks.choice(choice, response) for choice in choices])
-        self.last = response
+        ended.append(response.usage)
+        if len(ended) == prompts:
+            yield chunks.end(ended, replies.timings_of(response))
 
     def add(self, response: pb.GenerateResponse) -> list[Json]:
         if self._with_prompt and not self._begun:
@@ -188,9 +191,3 @@ async def _merge(sources: list[Events], exchange: Exchange) -> Events:
             if isinstance(item, Exception):
                 raise item
             yield item
-
-
-async def _then_end(events: Events, writers: list[_Writer], chunks: replies.Chunks) -> Events:
-    async for event in events:
-        yield event
-    yield chunks.end([writer.last.usage for writer in writers], replies.timings_of(writers[0].last))

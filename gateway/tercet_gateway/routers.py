@@ -39,7 +39,7 @@ class _Router:
         try:
             reply = await self._health.Check(request, timeout=HEALTH_SECONDS)
             self.state = _SERVING if reply.status == reply.SERVING else _ANSWERING
-        except grpc.RpcError:
+        except (grpc.RpcError, grpc.aio.UsageError):  # the second, once its channel is closing
             self.state = _SILENT
         return self.state == _SERVING
 
@@ -76,7 +76,7 @@ class Routers:
         async def start(stub: InferenceStub) -> Any:
             call = stub.GenerateStream(request, metadata=self._metadata + traces.onward(), timeout=timeout)
             cleanup.callback(call.cancel)
-            return await call.read(), call
+            return await anext(responses := aiter(call)), responses
 
         return _read(*await self._try_each(start, cleanup))
 
@@ -116,7 +116,7 @@ class Routers:
         finally:
             del self._routers[address]
             self._model = None  # those that replace it may have other settings
-            await router.channel.close()
+            await router.channel.close(2 * HEALTH_SECONDS)  # without grace, it would cancel whoever awaits a check
 
     async def _try_each(self, attempt: Callable[[InferenceStub], Awaitable[T]], cleanup: ExitStack) -> T:
         """A call counts as open until `cleanup`. Connecting to a lost host takes long, so silent routers come last."""
@@ -144,10 +144,10 @@ class Routers:
         raise error
 
 
-async def _read(first: pb.GenerateResponse, call: Any) -> Stream:
+async def _read(first: pb.GenerateResponse, rest: Stream) -> Stream:
     try:
         yield first
-        while (response := await call.read()) is not grpc.aio.EOF:
+        async for response in rest:
             yield response
     except grpc.RpcError as failure:
         raise error_of(failure) from None

@@ -96,6 +96,18 @@ def test_a_router_without_workers_or_one_that_never_answers_gets_no_request(pair
         run([f"127.0.0.1:{mute.getsockname()[1]}", idle.address, serving.address], scenario)
 
 
+def test_a_router_that_leaves_during_a_health_check_makes_it_fail_without_cancelling_it(monkeypatch):
+    monkeypatch.setattr("tercet_gateway.routers.HEALTH_SECONDS", 0.4)
+
+    async def scenario(routers):
+        await asyncio.sleep(0.2)  # so that this check outlasts the one after which the router is dropped
+        addresses.clear()
+        assert not await routers.ready()
+
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        run(addresses := [f"127.0.0.1:{mute.getsockname()[1]}"], scenario)
+
+
 def test_without_an_api_key_a_gateway_shows_a_token_that_is_not_the_secret(pair, monkeypatch):
     monkeypatch.setenv("TERCET_SECRET", "sixteen characters\n")
     run([pair[0].address], lambda routers: routers.call("Generate", REQUEST))
