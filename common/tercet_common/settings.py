@@ -9,6 +9,7 @@ MAX_WIDTH = 512
 """The most rows that one request can grow: beams, or choices."""
 MAX_RANKS = 16
 INTERNAL_PORTS = 200
+_GRPC_SECONDS = 1_000_000  # gRPC's options are 32-bit counts of milliseconds
 
 
 class Settings(BaseModel):
@@ -100,7 +101,9 @@ class Settings(BaseModel):
     max_requests: int = Field(2048, ge=1, description="The most requests running or queued at a router.")
     grammar_timeout: float = Field(10, gt=0, description="Seconds that a grammar may take to compile.")
     lease_timeout: float = Field(60, gt=0, description="Seconds after which offered pages that nobody read are freed.")
-    freeze_timeout: float = Field(30, gt=0, description="Seconds without progress after which a worker is replaced.")
+    freeze_timeout: float = Field(
+        30, gt=0, le=_GRPC_SECONDS, description="Seconds without progress after which a worker is replaced."
+    )
     recovery_timeout: float = Field(180, gt=0, description="Seconds that a request waits for a worker to come back.")
     drain_timeout: float = Field(30, ge=0, description="Seconds that accepted requests get to finish after SIGTERM.")
 

@@ -110,6 +110,7 @@ def test_a_config_is_read_as_people_save_it(tmp_path, encoding):
         ("dtype: half", "dtype: .*'bfloat16'"),
         ("api_key: #x9", "gives api_key no value"),
         ("api_key: clé", "api_key: .*ASCII"),
+        ("freeze_timeout: inf", "freeze_timeout: .*1000000"),
         ("workers: [", "Cannot read"),
         ("cors_origin: &a [*a]", "nested"),
     ],
