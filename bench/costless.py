@@ -68,14 +68,11 @@ async def route(settings: Settings, worker: str) -> None:
     from tercet_router.dispatch import Dispatcher
     from tercet_router.server import serve
 
-    async def members() -> list[str]:
-        return [worker]
-
     def started(port: int) -> None:
         gc.freeze()
         print(f"127.0.0.1:{port}", flush=True)
 
-    dispatcher = Dispatcher(settings, members)
+    dispatcher = Dispatcher(settings, [worker])
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(dispatcher.run())
         while not dispatcher.ready:

@@ -6,7 +6,7 @@ Only `run` touches the network. `joined`, `heard`, `lost` and `tick` can as well
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry
 
@@ -26,12 +26,15 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _IMAGE_BUDGET = 16
 """A router keeps the images of open requests, up to this many times `max_request_bytes`."""
+_MOST_IMAGE_BYTES = 15 << 27
+"""They may all go to an encoder in one message, and protobuf ends at 2 GiB."""
 _DECODED_AHEAD = 48
 """Requests whose images are decoded before they have KV pages. Pixels take far more room than files."""
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings, members: Callable[[], Awaitable[Iterable[str]]]) -> None:
+    def __init__(self, settings: Settings, addresses: Sequence[str]) -> None:
+        """The caller may change the workers' `addresses` at any time, and they are followed."""
         self.settings = settings
         self.facts = pb.Card()
         """Empty until workers that match each other can serve a request; their fingerprint is then the cluster's."""
@@ -47,7 +50,7 @@ class Dispatcher:
         self.last_attempts = Gate(1)
         """Requests on their last attempt take turns, so that one that kills workers takes no other with it."""
         self.decoded_images = Gate(_DECODED_AHEAD, spare=_DECODED_AHEAD // 4)
-        self._members = members
+        self._addresses = addresses
         self._links: dict[str, Link] = {}
         self._image_bytes = 0
         self._may_encode = "e" in (settings.workers or "e").lower()
@@ -59,32 +62,21 @@ class Dispatcher:
         self.retries = metrics.retry_counter(self.registry)
 
     async def run(self) -> None:
-        """Keep a stream open to every member. A stream outlives its member's listing, so Ray may be slow or away."""
+        """Keep a stream open to each worker. A stream outlives its address's listing, so the head may be away."""
         streams: dict[str, asyncio.Task[None]] = {}
-        asking = asyncio.ensure_future(self._members())
-        try:
+        async with asyncio.TaskGroup() as tasks:
             while True:
+                streams = {address: stream for address, stream in streams.items() if not stream.done()}
+                for address in set(self._addresses) - streams.keys():
+                    streams[address] = tasks.create_task(self._stream(address))
                 self.tick(time.monotonic())
                 await asyncio.sleep(_POLL_SECONDS)
-                if not asking.done():
-                    continue
-                streams = {address: stream for address, stream in streams.items() if not stream.done()}
-                if error := asking.exception():
-                    log.warning("cannot list the workers: %s", error)
-                else:
-                    for address in set(asking.result()) - streams.keys():
-                        streams[address] = asyncio.create_task(self._stream(address))
-                asking = asyncio.ensure_future(self._members())
-        finally:
-            for task in (asking, *streams.values()):
-                task.cancel()
-            await asyncio.gather(asking, *streams.values(), return_exceptions=True)
 
     @property
     def ready(self) -> bool:
         return bool(self.text_routes)
 
-    async def card(self) -> pb.Card:
+    def card(self) -> pb.Card:
         """The model's facts, with the smallest pools of the paired workers."""
         if not self.facts.HasField("model"):
             raise UnavailableError("The model is still loading. Try again when /health answers 200.")
@@ -118,7 +110,7 @@ class Dispatcher:
     def admit_images(self, ticket: Ticket, size: int) -> None:
         if not self._may_encode:
             raise InvalidRequestError("This server has no encoder for images: add e to its --workers.", "messages")
-        if self._image_bytes + size > _IMAGE_BUDGET * self.settings.max_request_bytes:
+        if self._image_bytes + size > min(_IMAGE_BUDGET * self.settings.max_request_bytes, _MOST_IMAGE_BYTES):
             raise OverloadedError("Too many images are waiting. Try again soon.")
         self._image_bytes += size
         ticket.image_bytes += size

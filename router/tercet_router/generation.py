@@ -78,7 +78,7 @@ class Generator:
             if not prompt:
                 raise InvalidRequestError("The prompt is empty.", field)
             known_tokens(prompt, self._facts.vocabulary, field)  # A tokenizer may know more tokens than its model.
-            self._jobs.fit(request, job, await self._dispatcher.card())
+            self._jobs.fit(request, job, self._dispatcher.card())
             job.request_id, job.stream = request_id, send is not None
             choices = Choices(self._text_rules(request, job), self._tokenizer.vocabulary, chat.reply if chat else None)
 

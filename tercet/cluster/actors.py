@@ -206,16 +206,13 @@ class Router(Service):
         host = local_host(node if settings.host in ("0.0.0.0", "::") else settings.host)
         workers: list[str] = []
 
-        async def members() -> list[str]:
-            return workers
-
         def started(port: int) -> None:
             gc.freeze()
             self._address = f"{host}:{port}"
 
         async def route() -> None:
             assert self._plan.folder
-            dispatcher = Dispatcher(settings, members)
+            dispatcher = Dispatcher(settings, workers)
             following = asyncio.create_task(self._directory().follow("worker", workers))
             linking = asyncio.create_task(dispatcher.run())
             await serve(settings, self._plan.folder, dispatcher, started, self._on_loop())

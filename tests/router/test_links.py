@@ -49,11 +49,11 @@ def toy_process(name):
 
 
 @contextlib.asynccontextmanager
-async def linked(members, count):
-    dispatcher = Dispatcher(Settings(model="toy", freeze_timeout=FREEZE_SECONDS), members)
+async def linked(addresses):
+    dispatcher = Dispatcher(Settings(model="toy", freeze_timeout=FREEZE_SECONDS), addresses)
     running = asyncio.create_task(dispatcher.run())
     async with asyncio.timeout(60):
-        while len(dispatcher.cluster().workers) < count:
+        while len(dispatcher.cluster().workers) < len(addresses):
             await asyncio.sleep(0.01)
         yield dispatcher
     running.cancel()
@@ -74,10 +74,7 @@ def has_ended(process, seconds=20):
 @pytest.mark.parametrize("part", ["step loop", "relay"])
 def test_a_stream_moves_on_when_either_process_of_its_worker_dies_or_freezes(harm, part):
     async def scenario():
-        async def members():
-            return [address, spare]
-
-        async with linked(members, 2) as dispatcher:
+        async with linked([address, spare]) as dispatcher:
             asked = [asyncio.create_task(ask(dispatcher, [number], max_tokens=200)) for number in (2, 3)]
             while not all(worker.requests for worker in dispatcher.cluster().workers):
                 await asyncio.sleep(0.005)
@@ -92,14 +89,10 @@ def test_a_stream_moves_on_when_either_process_of_its_worker_dies_or_freezes(har
         assert (harm, part) == ("suspend", "relay") or has_ended(relay)
 
 
-def test_large_messages_pass_while_the_list_of_members_hangs_and_the_worker_hears_of_the_close():
+def test_large_messages_pass_after_the_worker_has_left_the_list_and_the_worker_hears_of_the_close():
     async def scenario():
-        lists = [[address]]
-
-        async def members():
-            return lists.pop() if lists else await asyncio.Future()
-
-        async with linked(members, 1) as dispatcher:
+        async with linked(addresses := [address]) as dispatcher:
+            addresses.clear()
             return await ask(dispatcher, [1], image=b"x" * (20 << 20))
 
     with toy_process("epd0") as (address, process, _):

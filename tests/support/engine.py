@@ -91,11 +91,8 @@ def start_router(settings, addresses):
     """Gives the gRPC address."""
     stop, started = asyncio.Event(), Future()
 
-    async def members():
-        return addresses
-
     async def serve():
-        loop, dispatcher = asyncio.get_running_loop(), Dispatcher(settings, members)
+        loop, dispatcher = asyncio.get_running_loop(), Dispatcher(settings, addresses)
         links = asyncio.create_task(dispatcher.run())
         try:
             async with asyncio.timeout(30):

@@ -12,6 +12,7 @@ from tercet_common.settings import Settings
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
 from tercet_router import server
+from tercet_router.service import Inference
 from tercet_router.timeline import Timeline
 
 
@@ -27,7 +28,7 @@ class Recorder:
         self.flowing = threading.Event()  # While it is clear, an answer stops before its last token.
         self.flowing.set()
 
-    async def card(self):
+    def card(self):
         return self._card
 
     def cluster(self):
@@ -62,13 +63,10 @@ class Front:
 
     def __init__(self, folder, recorder=None, **settings):
         self.recorder = recorder or Recorder()
-        self._service = server.Inference(Settings(model="test", **settings), folder, self.recorder)
+        self._service = Inference(Settings(model="test", **settings), folder, self.recorder)
 
     def generate(self, request):
-        async def run():
-            return await (await self._service.generator()).generate(request, None, Timeline("test"))
-
-        return asyncio.run(run())
+        return asyncio.run(self._service.generator().generate(request, None, Timeline("test")))
 
     def job(self, **fields):
         if not {"prompt", "prompt_tokens", "chat"} & set(fields):
