@@ -55,15 +55,15 @@ class Runner:
         model: LanguageModel,
         kv: Tensor,
         embeddings: Tensor | None,
+        *,
+        dtype: torch.dtype,
         max_rows: int,
         padded: bool,
-        dtype: torch.dtype | None = None,
     ) -> None:
         """`kv` is [pages, *model.page_shape]; `embeddings` is [pages, PAGE, planes, hidden].
 
-        `dtype` is the model's, where that of the pool is another.
+        `dtype` is the model's, which that of `kv` need not be. A `padded` step has the fixed shapes of a graph.
         """
-        dtype = dtype or kv.dtype
         self.model = model
         self.kv = kv
         self.device = kv.device
@@ -100,10 +100,10 @@ class Runner:
         place = bisect.bisect_left(self._sizes, batch.size)
         if place < len(self._sizes) and embedded is None:
             rooms = self._padded_rooms(self._sizes[place])
-            if len(integers := _pack(layouts, tiles, rooms)) <= len(self._inputs):
+            if len(integers := _integers(layouts, tiles, rooms)) <= len(self._inputs):
                 return Packed(integers, rooms, spans, batch.size, True, wanted, None)
         rooms = [_Room(batch.size, [len(shaped) for shaped in some], parts, bool(self._states)) for some, parts in cuts]
-        return Packed(_pack(layouts, tiles, rooms), rooms, spans, batch.size, False, wanted, embedded)
+        return Packed(_integers(layouts, tiles, rooms), rooms, spans, batch.size, False, wanted, embedded)
 
     def run(self, packed: Packed) -> Tensor:
         wanted = None if packed.wanted is None else upload(packed.wanted, self.device)
@@ -162,13 +162,13 @@ class Runner:
         tokens = inputs[: rooms[0].lengths[0]].view(-1, Token.COLUMNS)
         ids, parents = self.chosen.index_select(1, tokens[:, Token.SOURCE])
         plans: list[Attention] = []
-        for room, piece in zip(rooms, pieces, strict=True):
+        for index, (room, piece) in enumerate(zip(rooms, pieces, strict=True)):
             own, runs, bounds, *tiles = piece.split(room.lengths)
             if runs_triton(self.device):
                 tiles = [some.view(-1, Span.COLUMNS) for some in tiles]
                 plans.append(TritonAttention(self._tiling, own, tiles, table, parents, room.parts))
             else:
-                layout = Layout(tokens.numpy(), spans[len(plans)], table.numpy())
+                layout = Layout(tokens.numpy(), spans[index], table.numpy())
                 plans.append(attention_cpu.CpuAttention(layout, parents, self.model.heads))
         recurrence: Recurrence | None = None
         if self._states and runs_triton(self.device):
@@ -187,7 +187,7 @@ class Runner:
         )
 
 
-def _pack(layouts: list[Layout], tiles: list[list[np.ndarray]], rooms: list[_Room]) -> np.ndarray:
+def _integers(layouts: list[Layout], tiles: list[list[np.ndarray]], rooms: list[_Room]) -> np.ndarray:
     """All of a step's integers, for one copy: each layout's arrays, padded with zeros, then the table."""
     packed, start = np.zeros(sum(sum(room.lengths) for room in rooms) + len(layouts[0].table), np.int32), 0
     for layout, some, room in zip(layouts, tiles, rooms, strict=True):

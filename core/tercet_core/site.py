@@ -1,4 +1,4 @@
-"""What the roles of one worker share: pools, leases, transfers and the post. No tensors."""
+"""What the roles of one worker share: pools, leases, transfers and what waits to be sent. No tensors."""
 
 import logging
 import os
@@ -58,6 +58,7 @@ class Site:
         self.id = worker
         self.kv = kv
         self.embeddings = embeddings
+        self._pools = {"kv": kv, "embeddings": embeddings}
         self.leases = leases
         self.transfers = transfers
         self.bytes_received = 0
@@ -81,9 +82,9 @@ class Site:
     def mark(self, attempt: int, event: "pb.Mark.Event", count: int = 0, seconds: float = 0) -> None:
         self.send(attempt, ROUTER, mark=pb.Mark(event=event, count=count, seconds=seconds))
 
-    def give_up(self, attempt: int, cause: "pb.Failed.Cause", message: str, field: str = "") -> None:
+    def give_up(self, attempt: int, failed: pb.Failed) -> None:
         """Tell the router, and end the attempt in every role here."""
-        self.send(attempt, ROUTER, failed=pb.Failed(cause=cause, message=message, field=field))
+        self.send(attempt, ROUTER, failed=failed)
         self.send(attempt, self.id, end=pb.End())
 
     def fail(self, attempt: int, error: BaseException) -> None:
@@ -93,7 +94,7 @@ class Site:
         if not isinstance(error, TercetError):
             error = TercetError(f"{type(error).__name__}: {error}")
         cause = pb.Failed.INVALID if isinstance(error, InvalidRequestError) else pb.Failed.INTERNAL
-        self.give_up(attempt, cause, error.message, error.field)
+        self.give_up(attempt, pb.Failed(cause=cause, message=error.message, field=error.field))
 
     def after_device(self, action: Callable[[], None]) -> None:
         """Act once the device has done all that this step gives it."""
@@ -122,7 +123,7 @@ class Site:
     def offer(self, attempt: int, receiver: str, name: "PoolName", offer: pb.Offer) -> None:
         """Hand over pages that this step fills. Another worker gets a lease once they are written."""
         kind = "kv_offer" if name == "kv" else "embedding_offer"
-        pool, pages = getattr(self, name), list(offer.pages)
+        pool, pages = self._pools[name], list(offer.pages)
 
         def lease() -> None:
             offer.lease.CopyFrom(self.leases.grant(attempt, pool, pages))
@@ -143,7 +144,7 @@ class Site:
         self, signal: pb.Signal, name: "PoolName", offer: pb.Offer, pages: Sequence[int], then: Callable[[], None]
     ) -> None:
         """Read an offer into `pages`, which stay out of the pool until the read is over, whatever becomes of it."""
-        pool = getattr(self, name)
+        pool = self._pools[name]
         pool.share(pages)
         asked, read = time.perf_counter(), self.transfers.read(signal.sender, name, offer, pages)
         of_pages = pb.Mark.PROMPT_READ if offer.HasField("handoff") else pb.Mark.PAGES_READ
@@ -153,7 +154,7 @@ class Site:
             pool.release(pages)
             self.send(signal.attempt, signal.sender, release=pb.Release(lease=offer.lease))
             if error := read.exception():
-                self.give_up(signal.attempt, pb.Failed.LOST, str(error))
+                self.give_up(signal.attempt, pb.Failed(cause=pb.Failed.LOST, message=str(error)))
             else:
                 self.bytes_received += read.result()
                 self.mark(signal.attempt, event, read.result(), time.perf_counter() - asked)

@@ -6,7 +6,7 @@ import pytest
 from tercet_core.models.decoder import Decoder
 from tercet_core.models.families.qwen3_vl import Qwen3VL
 from tercet_core.models.family import Family
-from tercet_core.worker import Worker
+from tercet_core.post import Post
 from tercet_proto import inference_pb2 as api
 from tests.support.oracle import oracle
 from tests.support.pictures import PHOTO, picture
@@ -126,14 +126,14 @@ def extra_planes_dropped(monkeypatch):
 
 
 def images_reversed(monkeypatch):
-    handle = Worker._handle
+    handle = Post._handle
 
-    def reversing(worker, signal):
+    def reversing(post, signal):
         if signal.HasField("describe"):
             signal.describe.images.reverse()
-        handle(worker, signal)
+        handle(post, signal)
 
-    monkeypatch.setattr(Worker, "_handle", reversing)
+    monkeypatch.setattr(Post, "_handle", reversing)
 
 
 @on_engine(Setup("qwen3_vl", workers="ep,d", prefill_chunk=16))

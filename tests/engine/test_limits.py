@@ -31,7 +31,7 @@ def test_a_grammar_that_forces_text_without_end_runs_to_max_tokens(engine, ebnf)
 
 
 def test_a_group_that_fills_the_step_leaves_room_for_a_draft(engine):
-    drafting = request([7] * 20, grammar={"regex": "a{1900}"}, max_tokens=1800)
+    drafting = request([7] * 20, grammar={"ebnf": 'root ::= "a" root'}, max_tokens=1800)
     stream = engine.stub.GenerateStream(drafting)
     next(stream)
     for _ in range(3):

@@ -36,7 +36,7 @@ def logits_of_a_prompt(folder, shard, dummy=False):
     weights = Weights(files, family.renames, torch.float32, torch.device("cpu")).split(shard)
     model, batch, places = family.decoder(weights), Batch(), np.arange(count, dtype=np.int32)
     batch.add_chunk(Chunk(places * 7, places[None], places, places + 16, places[:0], places[:0], count))
-    runner = Runner(model, torch.zeros(5, *model.page_shape), None, 512, False)
+    runner = Runner(model, torch.zeros(5, *model.page_shape), None, dtype=torch.float32, max_rows=512, padded=False)
     return runner.logits(runner.forward(batch)), weights.bytes_taken()
 
 

@@ -14,9 +14,11 @@ from tercet_common.settings import Settings
 from tercet_core.leases import Leases
 from tercet_core.models.family import Family
 from tercet_core.pages import PAGE
+from tercet_core.post import Post
 from tercet_core.site import Site
 from tercet_core.worker import Worker
 from tercet_decode.decode import Decode
+from tercet_decode.intake import Intake
 from tercet_decode.states import States
 from tercet_encoder.encoder import Budget, Encoder
 from tercet_prefill import snapshots
@@ -37,8 +39,8 @@ def snapshots_of_short_prompts(monkeypatch):
 
 
 class Toy(Family):
-    def __init__(self):
-        self.config = SimpleNamespace(is_encoder_decoder=False)
+    def __init__(self, world):
+        self.config, self.short_context = SimpleNamespace(is_encoder_decoder=False), world.short_context
 
 
 class Host:
@@ -58,23 +60,21 @@ class Host:
         chunk, budget = rng.choice([7, 16, 40]), Budget(rng.choice([1, 50]), rng.choice([1, 9]))
         parts = {
             "e": Encoder(site, self.helpers, device.encode, budget, budget),
-            "p": Prefill(site, Toy(), device, chunk, chunk, world.state_pages),
+            "p": Prefill(site, Toy(world), device, budgets=(chunk, chunk), state_pages=world.state_pages),
             "d": Decode(
                 site,
+                Intake(site, SimpleNamespace(spelling=lambda _: []), None, {}),
                 device,
-                SimpleNamespace(spelling=lambda _: []),
-                None,
-                {},
-                rng.choice([4, 64]),
-                None,
-                None,
-                rng.choice([0, 8]),
-                world.state_pages,
+                max_rows=rng.choice([4, 64]),
+                draft_rows=0 if world.state_pages else rng.choice([0, 8]),
+                state_pages=world.state_pages,
+                short_context=world.short_context,
             ),
         }
         card = pb.Card(peer=pb.Peer(id=name), model=pb.ModelFacts(image_marker=IMAGE), page_tokens=PAGE)
-        self.worker = Worker(card, roles, site, [parts[role] for role in roles], device, torch.device("cpu"))
-        self.worker._port = self
+        own, about = [parts[role] for role in roles], api.WorkerStatus(id=name, roles=roles)
+        self.worker = Worker(site, own, device, card=card, about=about, device=torch.device("cpu"))
+        self.post = Post(self, site, own, about)
         self.link = Link(card, api.WorkerStatus(id=name, roles=roles, state="ready"))
         self.orders, self.reports, self.busy = [pb.Orders()], collections.deque(), True
 
@@ -86,8 +86,7 @@ class Host:
         self.reports.append(pb.Reports.FromString(reports.SerializeToString()))
 
     def step(self):
-        self.worker._listen()
-        self.busy = self.worker._step()
+        self.busy = self.worker.step(self.post)
 
 
 class World:
@@ -95,6 +94,7 @@ class World:
         self.random, self.now, self.hosts, self.started = random.Random(seed), 0.0, {}, 0
         self.dispatcher = Dispatcher(Settings(model="toy"), None)
         self.state_pages = self.random.choice([0, 0, 0, 1, 2])
+        self.short_context = self.random.choice([None, None, 18, 39])
         self.losses = self.random.choice([0, 3])
         for roles in self.random.choice(SPECS).split(","):
             self.start(roles)
@@ -227,7 +227,7 @@ async def simulate_all(seeds):
 
 def test_every_request_ends_once_with_its_undisturbed_answer_and_all_is_freed():
     seen = asyncio.run(simulate_all(range(2000)))
-    assert min(seen[cause] for cause in ("preempted", "worker_lost", "transfer_failed")) >= 40, seen
+    assert min(seen[cause] for cause in ("preempted", "worker_lost", "transfer_failed", "long_rope")) >= 40, seen
 
 
 def _drop_but_keep_the_stamp(leases, slot):

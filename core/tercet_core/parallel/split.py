@@ -24,8 +24,8 @@ from tercet_proto import workers_pb2 as pb
 
 
 class SplitRunner(Runner):
-    def __init__(self, ranks: Ranks, together: Collectives, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, ranks: Ranks, together: Collectives, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self._ranks, self._together = ranks, together
         self._leading = False
         if self.final_rows.shape[1] < self.model.hidden:
@@ -121,7 +121,7 @@ def _total(shares: list[Future[int]]) -> Future[int]:
 class Follower:
     """Any rank but 0."""
 
-    def __init__(self, ranks: Ranks, runner: SplitRunner, transfers: Transfers) -> None:
+    def __init__(self, ranks: Ranks, runner: Runner, transfers: Transfers) -> None:
         self._ranks, self._runner, self._transfers = ranks, runner, transfers
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         handlers: dict[str, Callable[..., object]] = {

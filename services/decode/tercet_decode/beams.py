@@ -19,14 +19,21 @@ class _Trail(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Finished:
+class _Beam:
     score: float
     tokens: list[int]
     trail: _Trail | None
-    reason: "api.FinishReason"
+    reason: "api.FinishReason" = api.UNFINISHED
+
+    def report(self, start: int = 0, **fields: Any) -> pb.Tokens:
+        tokens = self.tokens[start:]
+        logprobs = _unwind(self.trail, len(tokens))
+        return pb.Tokens(tokens=tokens, logprobs=logprobs, finish_reason=self.reason, score=self.score, **fields)
 
 
 class Beams(Search):
+    forks = True
+
     def __init__(self, attempt: int, job: pb.Job, pieces: Sequence[bytes], grammar: Any) -> None:
         super().__init__(attempt, job, job.beams.width, pieces, grammar)
         self.live = 1
@@ -36,15 +43,43 @@ class Beams(Search):
         self.candidates = max(2, 1 + len(self.stops)) * self.rows
         """Enough that every row can go on, even if each one's stop tokens rank first."""
         self._trails: list[_Trail | None] = [None]
-        self._finished: dict[object, _Finished] = {}  # best first
+        self._finished: dict[object, _Beam] = {}  # best first
         self._agreed = 0  # tokens already reported
+        self._delivered = job.forced[0].ids[:] if job.forced else []
+        self._earlier: list[list[int]] = []  # [length, rows]: the tokens of the live beams that it took over
+        self._take_over([beam for beam in job.so_far if self._fits_delivered(beam)])
+
+    def so_far(self) -> list[pb.Tokens]:
+        live = zip(self.output.filled[: self.live].tolist(), self.scores.tolist(), strict=False)
+        trails = self._trails if self.top is not None else [None] * self.live
+        beams = [_Beam(score, tokens, trail) for (tokens, score), trail in zip(live, trails, strict=True)]
+        return [beam.report() for beam in (*beams, *self._finished.values())]
+
+    def _fits_delivered(self, beam: pb.Tokens) -> bool:
+        ends_early = beam.finish_reason and len(beam.tokens) <= len(self._delivered)
+        return not ends_early and beam.tokens[: len(self._delivered)] == self._delivered[: len(beam.tokens)]
+
+    def _take_over(self, reports: list[pb.Tokens]) -> None:
+        """The beams keep their scores, and the first steps only compute their keys and values again."""
+        beams = [_Beam(one.score, one.tokens[:], _wind(one.logprobs), one.finish_reason) for one in reports]
+        if not (live := [beam for beam in beams if not beam.reason]):
+            return
+        self.live, self._trails = len(live), [beam.trail for beam in live]
+        self.scores[: self.live] = [beam.score for beam in live]
+        self._earlier = np.array([live[row % self.live].tokens for row in range(self.rows)]).T.tolist()
+        self._finished = {self._key(beam.tokens): beam for beam in beams if beam.reason}
+
+    def needs_host(self) -> bool:
+        return self._stop_strings is not None or self.output.length < len(self._earlier)
 
     def forced(self) -> Sequence[tuple[int, int]]:
-        delivered = self.job.forced[0].ids if self.job.forced else ()
         place = self.output.length
-        return [(row, delivered[place]) for row in range(self.live)] if place < len(delivered) else ()
+        return [(row, self._delivered[place]) for row in range(self.live)] if place < len(self._delivered) else ()
 
     def commit(self, picks: Picks, reports: list[pb.Tokens]) -> np.ndarray | None:
+        if self.output.length < len(self._earlier):
+            self._retrace(self._earlier[self.output.length])
+            return None
         if np.isnan(picks.scores[0]) or np.isnan(picks.logprobs[0]):
             raise self._dead_end(picks)
         length, viable = self.output.length + 1, int(np.isfinite(picks.scores).sum())
@@ -94,14 +129,16 @@ class Beams(Search):
         scores = self._penalised(picks.scores[entries], self.output.length + 1).tolist()
         sequences = np.column_stack([self.output.filled[picks.parents[entries]], picks.tokens[entries]]).tolist()
         for entry, score, tokens in zip(entries.tolist(), scores, sequences, strict=True):
-            # A grammar often leaves several ways to spell one text, which then takes one place.
-            key = self._text(tokens) if self.matchers else object()
+            key = self._key(tokens)
             if key not in self._finished or score > self._finished[key].score:
                 reason = api.STOP if stopped[entry] else api.LENGTH
-                self._finished[key] = _Finished(score, tokens, self._trail(picks, entry), reason)
+                self._finished[key] = _Beam(score, tokens, self._trail(picks, entry), reason)
         self._finished = dict(sorted(self._finished.items(), key=lambda item: -item[1].score)[: self.rows])
 
-    def _text(self, tokens: list[int]) -> bytes:
+    def _key(self, tokens: list[int]) -> object:
+        """A grammar often leaves several ways to spell one text, which then takes one place."""
+        if not self.matchers:
+            return object()
         return b"".join([self.pieces[token] for token in tokens if token not in self.stop_tokens])
 
     def _penalised(self, scores: Any, length: int) -> Any:
@@ -134,17 +171,14 @@ class Beams(Search):
     def _report_all(self, reports: list[pb.Tokens]) -> None:
         self.done = True
         for choice, done in enumerate(list(self._finished.values())[: self.job.n]):
-            tokens = done.tokens[0 if choice else self._agreed :]
-            reports.append(
-                pb.Tokens(
-                    attempt=self.attempt,
-                    choice=choice,
-                    tokens=tokens,
-                    logprobs=_unwind(done.trail, len(tokens)),
-                    finish_reason=done.reason,
-                    score=done.score,
-                )
-            )
+            reports.append(done.report(0 if choice else self._agreed, attempt=self.attempt, choice=choice))
+
+
+def _wind(logprobs: Sequence[api.Logprob]) -> _Trail | None:
+    trail = None
+    for logprob in logprobs:
+        trail = _Trail(logprob, trail)
+    return trail
 
 
 def _unwind(trail: _Trail | None, count: int) -> list[api.Logprob]:

@@ -28,9 +28,9 @@ class Drafter:
     def propose(self, most: int) -> tuple[list[int], list[Any]]:
         """Up to `most` tokens, and under a grammar the matcher after each."""
         length = self._search.output.length
-        if length < self._resume_at:
+        if length < max(self._resume_at, self._search.min_tokens):
             return [], []
-        guesses = list(islice(self._guesses(), min(most, self._length)))
+        guesses = list(islice(self._guesses(), min(most, self._length, self._search.max_tokens - length - 1)))
         self._proposal = (length, bool(guesses))
         return [token for token, _ in guesses], [matcher for _, matcher in guesses if matcher]
 
@@ -50,10 +50,8 @@ class Drafter:
         for token in self._continuation() if first is None else chain([first], iter(forced, None)):
             if token in search.stop_tokens:
                 return
-            if matcher:
-                matcher = matcher.fork()
-                if not matcher.accept_token(token):
-                    return
+            if matchers and matcher and not matchers.accept(matcher := matcher.fork(), token):
+                return
             yield token, matcher
 
     def learn(self, drafted: int, kept: int) -> None:

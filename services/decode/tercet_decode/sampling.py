@@ -26,7 +26,8 @@ class Sampling(Search):
             struct.unpack("<ii", hashlib.blake2b(f"{job.sampling.seed} {choice}".encode(), digest_size=8).digest())
             for choice in self.choices
         ]
-        self._sums = [0.0] * job.n
+        # Only a beam of width 1 has a score: the sum of its tokens' logprobs, as each was when it was first chosen.
+        self._sum, self._summed = (job.so_far[0].score, len(job.so_far[0].tokens)) if job.so_far else (0.0, 0)
 
     def forced(self) -> Sequence[tuple[int, int]]:
         earlier, place = self.job.forced, self.output.length
@@ -34,6 +35,10 @@ class Sampling(Search):
             return ()
         delivered = [earlier[choice].ids for choice in self.choices]
         return [(row, tokens[place]) for row, tokens in enumerate(delivered) if place < len(tokens)]
+
+    def so_far(self) -> list[pb.Tokens]:
+        scored = self.job.HasField("score_length_penalty")
+        return [pb.Tokens(tokens=self.output.filled[0].tolist(), score=self._sum)] if scored else []
 
     def commit(self, picks: Picks, reports: list[pb.Tokens]) -> np.ndarray | None:
         if not self.draft:
@@ -53,19 +58,20 @@ class Sampling(Search):
             raise self._dead_end(picks)
         tokens, length, kept = picks.tokens, self.output.length + 1, []
         spelled_stop = self._spell(range(self.rows), tokens)
+        if length > self._summed:
+            self._sum += picks.logprobs[0]
         for row, choice in enumerate(self.choices):
             report = pb.Tokens(attempt=self.attempt, choice=choice, tokens=tokens[row : row + 1])
             reports.append(report)
             if self.top is not None:
                 report.logprobs.append(self._logprob(picks, row, row))
-            self._sums[choice] += picks.logprobs[row]
             stops = tokens[row] in self.stop_tokens or spelled_stop[row]
             if not stops and length < self.max_tokens:
                 kept.append(row)
                 continue
             report.finish_reason = api.STOP if stops else api.LENGTH
             if self.job.HasField("score_length_penalty"):
-                report.score = self._sums[choice] / length**self.job.score_length_penalty
+                report.score = self._sum / length**self.job.score_length_penalty
 
         self.done = not kept
         if self.done:

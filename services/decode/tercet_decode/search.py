@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+import orjson
 
 from tercet_common.errors import InternalError, InvalidRequestError, TercetError
 from tercet_core.logprobs import Alternatives
@@ -40,6 +41,9 @@ class StopStrings:
 
 
 class Search:
+    forks: ClassVar[bool] = False
+    """Whether a row may go on from another. If not, rows only leave."""
+
     def __init__(self, attempt: int, job: pb.Job, rows: int, pieces: Sequence[bytes], grammar: Any) -> None:
         self.attempt = attempt
         self.job = job
@@ -58,19 +62,20 @@ class Search:
         self.pieces = pieces
 
         tokens = np.array(job.prompt.tokens, np.int32)
-        self.prompt = tokens[: len(tokens) - job.resumed]
+        asked, resumed = np.split(tokens, [len(tokens) - job.resumed])
+        self.prompt = np.array([job.start_token], np.int32) if job.HasField("start_token") else asked
+        """What the output grows from."""
         self.output = Table(rows)
-        self.matchers = Matchers(grammar, rows, list(job.stops.tokens)) if grammar else None
-        self.has_own_rules = bool(job.grammar.ebnf) or '"grammar"' in job.grammar.structural_tag
-        """Whether the grammar has EBNF that the user wrote."""
+        ebnf, tag = job.grammar.ebnf, _unescaped(job.grammar.structural_tag)
+        self.matchers = Matchers(grammar, rows, job.stops.tokens, "max_tokens" in ebnf + tag) if grammar else None
+        self.has_own_rules = bool(ebnf) or '"grammar"' in tag
+        """Whether the grammar has rules that the user wrote."""
         self.unmatched = int(job.penalties.HasField("forced_first_token"))
         """How many of the first tokens bypass the grammar."""
         self._stop_strings = StopStrings(job.stops.strings, pieces) if job.stops.strings else None
         self._recent = [b""] * rows
-        for token in tokens[len(self.prompt) :].tolist():
-            self._spell([0], [token])
-            self._advance([0], [token])
-            self.output.append([token])
+        for token in resumed.tolist():
+            self._retrace([token])
 
     @property
     def scored(self) -> int:
@@ -85,6 +90,14 @@ class Search:
         """Take in a step's choice. Return the row that each row now comes from, unless that is itself."""
         raise NotImplementedError
 
+    def needs_host(self) -> bool:
+        """Whether the device cannot tell from its own selection how the rows go on."""
+        return bool(self.draft)
+
+    def so_far(self) -> list[pb.Tokens]:
+        """What an attempt under other frequencies needs, beside the router's journal, to go on from here."""
+        raise NotImplementedError
+
     def last_tokens(self) -> list[int]:
         return self.output.filled[:, -1].tolist() if self.output.length else [int(self.prompt[-1])] * self.rows
 
@@ -97,6 +110,13 @@ class Search:
             output = output[:, max(output.shape[1] - last, 0) :]
         return np.concatenate([np.broadcast_to(prompt, (self.rows, len(prompt))), output], axis=1, dtype=np.int64)
 
+    def _retrace(self, tokens: list[int]) -> None:
+        """Give each row a token that an earlier attempt chose for it."""
+        rows, live = range(self.live), tokens[: self.live]
+        self._spell(rows, live)
+        self._advance(rows, live, rows)
+        self.output.append(tokens)
+
     def _spell(self, parents: Sequence[int], tokens: Sequence[int]) -> list[bool]:
         """Whether each token completes a stop string. `_advance` then picks from the texts that this leaves."""
         if not self._stop_strings:
@@ -107,7 +127,7 @@ class Search:
         self._recent = [recent for recent, _ in advanced]
         return [found and self.output.length >= self.min_tokens for _, found in advanced]
 
-    def _advance(self, parents: Sequence[int], tokens: Sequence[int], kept: Sequence[int] = (0,)) -> None:
+    def _advance(self, parents: Sequence[int], tokens: Sequence[int], kept: Sequence[int]) -> None:
         """Go on with these tokens, which were entries `kept` of those spelled."""
         if self._stop_strings:
             self._recent = [self._recent[entry] for entry in kept]
@@ -125,3 +145,8 @@ class Search:
             f"No token is left to choose after {self.output.length} tokens: between them, the grammar, the logits "
             "processors and the bans rule out every one."
         )
+
+
+def _unescaped(tag: str) -> str:
+    """JSON may write any letter as an escape."""
+    return tag and orjson.dumps(orjson.loads(tag)).decode()

@@ -8,12 +8,12 @@ from tercet_core.batch import Carry
 class States:
     """A state is a list of pages. A step reads one and writes another or the same, so a fork copies nothing apart."""
 
-    def __init__(self, prompt: list[int], more: list[int], rows: int, beams: bool) -> None:
+    def __init__(self, prompt: list[int], more: list[int], rows: int, forks: bool) -> None:
         """`prompt` is the prompt's state, and `more` the rest of the pages that `states_held` counts."""
         self.pages = more
         held = np.array(prompt + more, np.int32).reshape(-1, len(prompt))
         self._current = held[[0] * rows]
-        self._next, self._after = held[-rows:], held[:rows] if beams else held[-rows:]
+        self._next, self._after = held[-rows:], held[:rows] if forks else held[-rows:]
 
     def advance(self) -> Carry:
         """For a step that adds a token to each row."""

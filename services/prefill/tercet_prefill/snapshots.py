@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tercet_core.batch import Carry
+from tercet_core.footprint import Footprint
 from tercet_core.pages import PAGE
 from tercet_core.site import Site
 
@@ -17,9 +18,9 @@ _LEFT_OUT = 8  # a chat's last tokens, which open the answer, may differ once th
 
 
 class PromptState:
-    def __init__(self, site: Site, own: list[int], keys: list[bytes], length: int, cached: int) -> None:
+    def __init__(self, site: Site, own: list[int], footprint: Footprint, cached: int) -> None:
         """Starts from the last snapshot within the `cached` pages. The prompt's final state goes to `own`."""
-        self._site, self._own, self._keys = site, own, keys
+        self._site, self._own, self._keys = site, own, footprint.keys
         self._source: list[int] = []  # the snapshots that the next chunk reads and writes, if it does
         self._target: list[int] = []
         self.start = 0
@@ -31,7 +32,7 @@ class PromptState:
         site.kv.share(self._source)
         # Another prompt is likely to part from this one where an earlier one did, or to go on from its end.
         self._stops: list[int] = []
-        for stop in (cached, min((length - _LEFT_OUT) // PAGE, len(keys))):
+        for stop in (cached, min((len(footprint.tokens) - _LEFT_OUT) // PAGE, len(self._keys))):
             if site.kv.caching and stop - max([self.start, *self._stops]) >= _WORTH_A_SNAPSHOT:
                 self._stops.append(stop)
 

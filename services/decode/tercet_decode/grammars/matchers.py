@@ -22,7 +22,11 @@ _BATCHES = [BatchGrammarMatcher(max_threads=max(threads, 1)) for threads in rang
 class Matchers:
     """The rows of one request. A stop token is allowed where the grammar is complete, and nowhere else."""
 
-    def __init__(self, compiled: CompiledGrammar, rows: int, stop_tokens: Sequence[int]) -> None:
+    def __init__(
+        self, compiled: CompiledGrammar, rows: int, stop_tokens: Sequence[int], counts_tokens: bool = False
+    ) -> None:
+        """`counts_tokens` says that a rule may have a `max_tokens`."""
+        self._counts_tokens = counts_tokens
         self.rows = [GrammarMatcher(compiled, override_stop_tokens=list(stop_tokens) or None) for _ in range(rows)]
         self._bits = torch.empty(1, -(-compiled.tokenizer_info.vocab_size // 32), dtype=torch.int32)
         self._slow = 0
@@ -33,8 +37,15 @@ class Matchers:
         old = self.rows
         self.rows = [old[parent] if heirs[parent] == row else old[parent].fork() for row, parent in enumerate(parents)]
         for matcher, token in zip(self.rows, tokens, strict=True):
-            if not matcher.accept_token(int(token)):
+            if not self.accept(matcher, token):
                 raise InternalError(f"token {token} was chosen, but the grammar does not allow it")
+
+    def accept(self, matcher: GrammarMatcher, token: int) -> bool:
+        """xgrammar closes a rule that has used up its tokens only as it makes a mask, which drafts and resumed output
+        would go without."""
+        if self._counts_tokens:
+            fill_masks([matcher], self._bits)
+        return matcher.accept_token(token)
 
     def fill_timed(self, matchers: Sequence[GrammarMatcher], bitmask: torch.Tensor) -> None:
         """`fill_masks` for rules that a user wrote, whose slow part may lie past the reach of the compiler's trial."""
