@@ -14,6 +14,7 @@ import xgrammar
 from tercet_common.errors import InvalidRequestError
 from tercet_common.vocabulary import Vocabulary
 from tercet_decode.grammars.automata import determinize, whole
+from tercet_decode.grammars.ebnf import checked
 from tercet_decode.grammars.rules import Rule, literal, one_of, states_of, to_ebnf
 from tercet_decode.grammars.schemas import schema_rule
 from tercet_decode.grammars.tags import TagRewriter, spell_for_tags
@@ -75,7 +76,7 @@ class Builder:
             case "choice":
                 rule = Rule([[literal(text)] for text in dict.fromkeys(grammar.choice.texts)])
             case "ebnf":
-                return self._plain.compile_grammar(grammar.ebnf)
+                return self._plain.compile_grammar(checked(grammar.ebnf))
             case _:
                 tag = self._tags.rewrite(_parse(grammar.structural_tag))
                 return self._tagged.compile_structural_tag(json.dumps(tag, ensure_ascii=False))

@@ -9,15 +9,13 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-import xgrammar
-
 from tercet_common.vocabulary import Vocabulary
 from tercet_decode.grammars.automata import TEXT, Automaton, among, determinize, whole, without
+from tercet_decode.grammars.ebnf import checked, respell
 from tercet_decode.grammars.rules import Rule, literal, states_of, to_ebnf
 from tercet_decode.grammars.schemas import MAX_WHITESPACE, schema_rule
 
 MARK = "\x1a"
-_EBNF_TERMINAL = re.compile(r'"(\\.|[^"\\])*"|\[(\\.|[^\]\\])*\]')
 
 
 def spell_for_tags(vocabulary: Vocabulary) -> list[bytes]:
@@ -53,9 +51,10 @@ class TagRewriter:
                 return _grammar(_schema(node))
             case {"type": "regex", "pattern": str(pattern)}:
                 return _grammar(self._regex(determinize([whole(pattern)], without(TEXT, among(MARK)))))
-            case {"type": "grammar", "grammar": str(text)} if node.get("syntax", "ebnf") == "ebnf":
-                plain = str(xgrammar.Grammar.from_ebnf(text))
-                return {**node, "grammar": _EBNF_TERMINAL.sub(self._terminal, plain)}
+            case {"type": "grammar", "grammar": str(text)}:
+                if node.get("syntax", "ebnf") != "ebnf":
+                    raise ValueError("a grammar's syntax must be ebnf")
+                return {**node, "grammar": respell(checked(text), self._marked, MARK)}
             case {"type": str()} | {"begin": _, "content": _, "end": _}:
                 return self._composite(node)
         raise ValueError('each format must be an object with a "type"')
@@ -96,10 +95,6 @@ class TagRewriter:
     def _in_free_text(self, text: Any) -> Any:
         """Free text takes a leading MARK, so that the name counts however it is spelled."""
         return self._marked(text).removeprefix(MARK) if isinstance(text, str) else text
-
-    def _terminal(self, match: re.Match[str]) -> str:
-        text = match[0]
-        return "[^\\x1a" + text[2:] if text.startswith("[^") else self._marked(text) if text[0] == '"' else text
 
     def _regex(self, automaton: Automaton) -> Rule:
         """Lets a special token go wherever the expression spells out its name."""
