@@ -133,7 +133,7 @@ def test_mistral_layers_with_and_without_a_window_equal_transformers(engine):
     engine.assert_equals_transformers(requests_for(engine.model))
 
 
-@on_engine(Setup("nvila_lite", workers="epd"))
+@on_engine(Setup("vila", workers="epd"), Setup("nvila_lite", workers="epd"))
 def test_vila_needs_no_row_for_its_marker_and_keeps_the_newlines_between_tiles_apart(engine):
     asked = request("Before\n", TALL, "\nbetween", WIDE, width=2, max_tokens=6)
     reference(engine.model).check(asked, engine.generate(asked).choices)

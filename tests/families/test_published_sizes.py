@@ -232,7 +232,7 @@ def test_a_published_config_calls_for_transformers_weights_and_encodes_an_image(
 _SO400M = {"model_type": "siglip_vision_model", "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 14}
 _SO400M |= {"num_attention_heads": 16, "num_hidden_layers": 27}
 _VILA = {"architectures": ["LlavaLlamaModel"], "model_type": "llava_llama", "llm_cfg": {}, "s2": False}
-_VILA |= {"mm_vision_select_feature": "cls_patch", "mm_vision_select_layer": -2, "chat_template": None}
+_VILA |= {"mm_vision_select_feature": "cls_patch", "mm_vision_select_layer": -2}
 # Configs that transformers 4 wrote inside others hold its generation settings too.
 _NESTED = {"max_length": 20, "top_k": 50, "id2label": {"0": "LABEL_0"}, "pruned_heads": {}, "torch_dtype": "bfloat16"}
 
@@ -253,7 +253,7 @@ ASSEMBLED = {
         {
             "config": _VILA
             | {"dynamic_s2": True, "image_aspect_ratio": "dynamic_s2", "s2_scales": "448,896,1344"}
-            | {"s2_resize_output_to_scale_idx": -1},
+            | {"s2_resize_output_to_scale_idx": -1, "chat_template": None},
             "llm/config": {"model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 151648}
             | {"num_attention_heads": 28, "num_key_value_heads": 4, "num_hidden_layers": 28, "bos_token_id": 151643}
             | {"sliding_window": None, "use_sliding_window": False, "max_window_layers": 28},

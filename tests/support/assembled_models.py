@@ -52,7 +52,7 @@ class Assembled(Oracle):
         first, *rest = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False).split(
             self.marker
         )
-        rows = [self.embed_text(first)]
+        rows = [self.embed_text(first, first=True)]
         for tensor, text in zip(tensors, rest, strict=True):
             rows += [tensor, self.embed_text(text)]
         rows = torch.cat(rows)[None]
@@ -69,8 +69,9 @@ class Assembled(Oracle):
         with self.model.get_input_embeddings().register_forward_hook(replace):
             return super()._run(inputs, **options)
 
-    def embed_text(self, text):
-        return self.model.get_input_embeddings()(torch.tensor(self.tokenizer.encode(text), dtype=torch.int64))
+    def embed_text(self, text, first=False):
+        tokens = self.tokenizer.encode(text, add_special_tokens=first)
+        return self.model.get_input_embeddings()(torch.tensor(tokens, dtype=torch.int64))
 
 
 def _closest_grid(image, tile, least, most):

@@ -2,6 +2,7 @@
 
 import functools
 
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -45,6 +46,10 @@ def _vila(folder, kind, projector, fields, padded=True, tower=(), **changes):
     """Efficient-Large-Model's. Their language models are not `padded`, and so have no row for the image marker."""
     tokenizer = _tokenizer()
     tokenizer.chat_template = _STRINGS_ONLY
+    if kind == "llama":
+        start = (tokenizer.pad_token, tokenizer.pad_token_id)
+        starting = tokenizers.processors.TemplateProcessing(f"{start[0]} $A", special_tokens=[start])
+        tokenizer.backend_tokenizer.post_processor = starting
     changes = ({} if padded else {"vocab_size": len(tokenizer)}) | changes
     text, tower = _text(tokenizer, bos_token_id=tokenizer.pad_token_id, **changes), _SIGLIP | dict(tower)
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **text))
@@ -57,7 +62,6 @@ def _vila(folder, kind, projector, fields, padded=True, tower=(), **changes):
         "mm_projector_cfg": {"model_type": "v2l_projector", "mm_projector_type": projector},
         "mm_vision_select_feature": "cls_patch",
         "mm_vision_select_layer": -2,
-        "chat_template": None,
         "s2": False,
         "s2_scales": "42,84,126",
     } | fields
@@ -90,7 +94,10 @@ class Vila(Assembled):
 
         if kind == "resize" or not tiled:
             tile = features(1, 1).repeat(1, 3 if kind == "dynamic_s2" else 1, 1, 1)
-            return [torch.cat([self._project(tile)[0].flatten(1).T, end])]
+            grid = self._project(tile)[0]
+            if "dynamic_s2" not in self.config:  # VILA 1.5's code does not swap the axes back
+                grid = grid.mT
+            return [torch.cat([grid.flatten(1).T, end])]
         if kind == "dynamic":
             tiles = features(*_closest_grid(image, edge, 1, max_tiles))
             tiles = torch.cat([tiles, features(1, 1)]) if len(tiles) > 1 else tiles
@@ -117,6 +124,7 @@ _REMOTE = {
     "architectures": ["VILAForCausalLM"],
     "model_type": "vila",
     "image_aspect_ratio": "dynamic",
+    "dynamic_s2": False,
     "auto_map": {"AutoConfig": "modeling.VILAConfig"},
 }
 _partial = functools.partial

@@ -11,7 +11,7 @@ import numpy as np
 from PIL.Image import Image
 from transformers import AutoConfig, AutoProcessor, GenerationConfig, PreTrainedConfig
 
-from tercet_common.errors import InvalidRequestError, StartError
+from tercet_common.errors import StartError
 from tercet_common.vocabulary import load_tokenizer
 from tercet_core.models import families, quantised
 from tercet_core.models.decoder import Decoder, LanguageModel, Traits
@@ -135,39 +135,11 @@ class Processor(NamedTuple):
         return Processor(load_tokenizer(folder), images.from_pretrained(folder))
 
 
-def check_config(config: Any, part: str, **supported: Sequence[Any]) -> None:
-    """Refuse a variant that would be answered wrongly. A field that is left out counts as None."""
-    for name, values in supported.items():
-        if (value := getattr(config, name, None)) not in values:
-            known = ", ".join(repr(each) for each in values)
-            raise StartError(f"A {part} whose {name} is {value!r} is not supported. Use a model with one of: {known}.")
-
-
 def assembled_config(stated: dict[str, Any], text: Any, **more: Any) -> Any:
     """For a model that transformers has no class for: config.json's fields, around its language model's config."""
     config = PreTrainedConfig()
     vars(config).update(stated | more, text_config=text, tie_word_embeddings=text.tie_word_embeddings)
     return config
-
-
-def check_options(options: Mapping[str, Any], allowed: Mapping[str, range | type[bool]]) -> dict[str, Any]:
-    """Refuse image options that are unknown or out of range. `{"size": {"a": 1}}` comes back as `{"size.a": 1}`."""
-    flat: dict[str, Any] = {}
-    for name, value in options.items():
-        flat |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
-    flat = {name: value for name, value in flat.items() if value is not None}
-    for name, value in flat.items():
-        kind = allowed.get(name)
-        if kind is None:
-            problem = f"is not known; this model takes {', '.join(allowed) or 'none'}"
-        elif isinstance(kind, range) and not (type(value) is int and value in kind):
-            problem = f"must be a whole number from {kind[0]} to {kind[-1]}"
-        elif kind is bool and not isinstance(value, bool):
-            problem = "must be true or false"
-        else:
-            continue
-        raise InvalidRequestError(f"The image option {name!r} {problem}.", "mm_processor_kwargs")
-    return flat
 
 
 def registered() -> Mapping[str, type[Family]]:

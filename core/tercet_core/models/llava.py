@@ -2,11 +2,12 @@
 
 from typing import Any, ClassVar
 
+from tercet_core.models.checks import check_config
 from tercet_core.models.families.llama import Llama
 from tercet_core.models.families.mistral import Mistral
 from tercet_core.models.families.qwen2 import Qwen2
 from tercet_core.models.families.qwen3 import Qwen3
-from tercet_core.models.family import VisionFamily, check_config
+from tercet_core.models.family import VisionFamily
 
 RENAMES = (
     (r"^language_model\.lm_head\.", "lm_head."),

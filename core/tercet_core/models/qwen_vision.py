@@ -1,6 +1,6 @@
 """What Qwen's vision models share: an image at its own size, in squares of patches that each become one token."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ from torch import Tensor
 from tercet_core.devices import upload
 from tercet_core.kernels.rotary import Turn
 from tercet_core.models.blocks import GeluMLP, Linear
-from tercet_core.models.family import VisionFamily, check_options
+from tercet_core.models.checks import check_options
+from tercet_core.models.family import VisionFamily
 from tercet_core.models.rope import default_frequencies
-from tercet_core.models.vision import GatedVisionMLP, Normaliser, Picture, VisionBlock
+from tercet_core.models.timm_blocks import EPS, Norms
+from tercet_core.models.vision import Normaliser, Picture
 from tercet_core.models.weights import Weights
-
-EPS = 1e-6
 
 
 def pixel_bounds(processor: Any, options: Mapping[str, Any]) -> tuple[int, int]:
@@ -73,27 +73,19 @@ class Patches:
         return embed(normalise(pictures)), Turn.of(angles.flatten(1))
 
 
-Norms = Callable[[Weights, int, float], Callable[[Tensor], Tensor]]
-
-
-def block(weights: Weights, heads: int, hidden: int, norm: Norms, mlp: GeluMLP | GatedVisionMLP) -> VisionBlock:
-    return VisionBlock(
-        heads,
-        norm(weights.under("norm1"), hidden, EPS),
-        Linear.load(weights, hidden, {"attn.qkv": 3 * hidden}, bias=True),
-        Linear.load(weights, hidden, {"attn.proj": hidden}, bias=True),
-        norm(weights.under("norm2"), hidden, EPS),
-        mlp,
-    )
-
-
 class Merger:
     """Joins each square of patches into one token."""
 
-    def __init__(self, config: Any, weights: Weights, norm: Norms, hidden: int, outputs: int) -> None:
+    names = ("ln_q", "mlp.0", "mlp.2")
+
+    def __init__(
+        self, config: Any, weights: Weights, norm: Norms, hidden: int, outputs: int, joins_first: bool = False
+    ) -> None:
+        """The norm takes each patch, or if it `joins_first`, each square."""
         self._joined = hidden * config.spatial_merge_size**2
-        self._norm = norm(weights.under("ln_q"), hidden, EPS)
-        self._mlp = GeluMLP(weights, ("mlp.0", "mlp.2"), (self._joined, self._joined, outputs), "gelu")
+        self._normed = self._joined if joins_first else hidden
+        self._norm = norm(weights.under(self.names[0]), self._normed, EPS)
+        self._mlp = GeluMLP(weights, self.names[1:], (self._joined, self._joined, outputs), "gelu")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._mlp.down(self._mlp.inner(self._norm(x).view(-1, self._joined)))
+        return self._mlp.down(self._mlp.inner(self._norm(x.view(-1, self._normed)).view(-1, self._joined)))

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from tercet_common.errors import StartError
 from tercet_core.models import llava
 from tercet_core.models.blocks import LayerNorm, Linear
+from tercet_core.models.checks import check_config, check_options
 from tercet_core.models.decoder import LanguageModel, Traits, whole_norms
-from tercet_core.models.family import Family, VisionFamily, check_options
+from tercet_core.models.family import Family, VisionFamily
 from tercet_core.models.vision import Encoding, Normaliser, Picture, RMSNorm, TileEncoder, Tower, patches
 from tercet_core.models.weights import Weights
 
@@ -21,9 +21,8 @@ class Gemma3Text(Family):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        for name in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
-            if getattr(self.text, name):
-                raise StartError(f"A Gemma 3 with {name} is not supported. Use a model without it.")
+        check_config(self.text, "Gemma 3", attn_logit_softcapping=[None], final_logit_softcapping=[None])
+        check_config(self.text, "Gemma 3", use_bidirectional_attention=[False, None])
         self.traits = Traits(
             head_norms=True,
             windows=True,

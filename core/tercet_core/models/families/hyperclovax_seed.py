@@ -14,7 +14,8 @@ from transformers.image_processing_utils import select_best_resolution
 
 from tercet_core.models import llava, tiling, vision
 from tercet_core.models.blocks import GeluMLP, LayerNorm, Linear
-from tercet_core.models.family import Processor, assembled_config, check_config, check_options
+from tercet_core.models.checks import check_config, check_options
+from tercet_core.models.family import Processor, assembled_config
 from tercet_core.models.vision import Encoding, Normaliser, Picture, TileEncoder, Tower
 from tercet_core.models.weights import Weights
 

@@ -6,8 +6,9 @@ from typing import Any
 from PIL.Image import Image
 
 from tercet_core.models.blocks import LayerNorm, Linear
-from tercet_core.models.family import VisionFamily, check_options
-from tercet_core.models.vision import Encoding, Normaliser, Picture, TileEncoder, Tower, patches, stretched_places
+from tercet_core.models.checks import check_options
+from tercet_core.models.family import VisionFamily
+from tercet_core.models.vision import Encoding, Normaliser, Picture, TileEncoder, Tower, fold, patches, stretched_places
 from tercet_core.models.weights import Weights
 
 
@@ -53,6 +54,5 @@ class _Tower:
     def __call__(self, pictures: Sequence[Picture]) -> Encoding:
         x = self._encoder.embed(self._normalise(pictures)).unflatten(0, (-1, self._side**2))
         x = yield from self._encoder(x + self._positions)
-        tiles, across = len(x), self._side // self._shuffle
-        x = self._norm(x).view(tiles * across, self._shuffle, across, -1).transpose(1, 2)
-        return self._project(x.reshape(tiles * across**2, -1))[:, None]
+        x = fold(self._norm(x).unflatten(1, (self._side, self._side)), self._shuffle)
+        return self._project(x.flatten(0, 2))[:, None]

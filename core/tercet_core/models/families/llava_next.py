@@ -9,7 +9,7 @@ from transformers.image_processing_utils import select_best_resolution
 
 from tercet_core.models import tiling, vision
 from tercet_core.models.blocks import LayerNorm
-from tercet_core.models.family import check_config, check_options
+from tercet_core.models.checks import check_config, check_options
 from tercet_core.models.llava import Llava
 from tercet_core.models.vision import Encoding, Normaliser, Picture, Projector, TileEncoder, Tower
 from tercet_core.models.weights import Weights

@@ -11,7 +11,7 @@ from tercet_core.devices import upload
 from tercet_core.kernels.rotary import Turn
 from tercet_core.models import vision
 from tercet_core.models.blocks import Linear
-from tercet_core.models.family import check_options
+from tercet_core.models.checks import check_options
 from tercet_core.models.llava import Llava
 from tercet_core.models.rope import default_frequencies
 from tercet_core.models.vision import Encoding, GatedVisionMLP, Normaliser, Picture, RMSNorm, Tower, VisionBlock

@@ -10,9 +10,10 @@ from tercet_core.kernels.experts import route
 from tercet_core.kernels.pointwise import rms_norm
 from tercet_core.kernels.recurrence import StateShape
 from tercet_core.models.blocks import Linear
+from tercet_core.models.checks import check_config
 from tercet_core.models.decoder import MLP, LanguageModel, Mixer, SelfAttention, Traits, load_norm
 from tercet_core.models.experts import Experts
-from tercet_core.models.family import Family, check_config
+from tercet_core.models.family import Family
 from tercet_core.models.recurrent import RecurrentMixer
 from tercet_core.models.weights import Weights
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,9 +17,10 @@ from tercet_common.errors import StartError
 from tercet_common.vocabulary import load_tokenizer
 from tercet_core.models import tiling, vision
 from tercet_core.models.blocks import GeluMLP, LayerNorm, Linear
+from tercet_core.models.checks import check_config, check_options
 from tercet_core.models.families.nemotron_h import NemotronH
-from tercet_core.models.family import Processor, VisionFamily, assembled_config, check_config, check_options
-from tercet_core.models.qwen_vision import block
+from tercet_core.models.family import Processor, VisionFamily, assembled_config
+from tercet_core.models.timm_blocks import timm_blocks
 from tercet_core.models.vision import Encoding, Normaliser, Picture, RMSNorm, Tower
 from tercet_core.models.weights import Weights
 
@@ -96,10 +98,8 @@ class _Tower:
         count = len({teacher["name"] for teacher in radio.teachers}) if radio.cls_token_per_teacher else 1
         count += radio.register_multiple - count % radio.register_multiple if radio.register_multiple else 0
         self._first = own.take("cls_token.token", count, hidden)
-        self._blocks = []
-        for own in (weights.under(f"radio.model.blocks.{i}") for i in range(radio.depth)):
-            mlp = GeluMLP(own.under("mlp"), ("fc1", "fc2"), (hidden, 4 * hidden, hidden), "gelu")
-            self._blocks.append(block(own, radio.num_heads, hidden, LayerNorm, mlp))
+        mlp = partial(GeluMLP, names=("fc1", "fc2"), sizes=(hidden, 4 * hidden, hidden), activation="gelu")
+        self._blocks = timm_blocks(weights.under("radio.model"), radio.depth, radio.num_heads, hidden, LayerNorm, mlp)
         own, joined, inner = weights.under("mlp1"), hidden * _SQUARE**2, config.projector_hidden_size
         self._norm = RMSNorm(own.under("0"), joined, 1e-5)
         self._up = Linear.load(own, joined, {"1": inner})

@@ -16,9 +16,10 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 from tercet_core.devices import upload
 from tercet_core.models import vision
 from tercet_core.models.blocks import GeluMLP
+from tercet_core.models.checks import check_options
 from tercet_core.models.decoder import LanguageModel
 from tercet_core.models.families.phi3 import Phi3
-from tercet_core.models.family import Processor, VisionFamily, check_options
+from tercet_core.models.family import Processor, VisionFamily
 from tercet_core.models.vision import Encoding, Normaliser, Picture, TileEncoder, Tower
 from tercet_core.models.weights import Weights
 

@@ -1,6 +1,7 @@
 """Qwen2.5-VL: Qwen2-VL with a tower of RMS norms and gated MLPs, most of whose blocks attend within windows."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from tercet_core.devices import upload
 from tercet_core.kernels.rotary import Turn
 from tercet_core.models.families.qwen2_vl import Qwen2VL
-from tercet_core.models.qwen_vision import Merger, Patches, block
+from tercet_core.models.qwen_vision import Merger, Patches
+from tercet_core.models.timm_blocks import timm_blocks
 from tercet_core.models.video import Clip
 from tercet_core.models.vision import Encoding, GatedVisionMLP, Picture, RMSNorm, Tower
 from tercet_core.models.weights import Weights
@@ -34,10 +36,10 @@ class WindowTower:
         self._window: int = config.window_size // config.spatial_merge_size // config.patch_size  # squares a side
         self._unwindowed = set(config.fullatt_block_indexes)
         self._patches = Patches(config, weights, processor, hidden)
-        self._blocks = []
-        for own in (weights.under(f"blocks.{i}") for i in range(config.depth)):
-            mlp = GatedVisionMLP(own.under("mlp"), hidden, config.intermediate_size, config.hidden_act, bias=True)
-            self._blocks.append(block(own, config.num_heads, hidden, RMSNorm, mlp))
+        mlp = partial(
+            GatedVisionMLP, hidden=hidden, inner=config.intermediate_size, activation=config.hidden_act, bias=True
+        )
+        self._blocks = timm_blocks(weights, config.depth, config.num_heads, hidden, RMSNorm, mlp)
         self._merger = Merger(config, weights.under("merger"), RMSNorm, hidden, config.out_hidden_size)
 
     def __call__(self, pictures: Sequence[Picture]) -> Encoding:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +11,8 @@ from tercet_core.batch import AXES
 from tercet_core.models.blocks import GeluMLP, LayerNorm
 from tercet_core.models.families.qwen2 import Qwen2
 from tercet_core.models.qwen_video import GridFamily
-from tercet_core.models.qwen_vision import Merger, Patches, block
+from tercet_core.models.qwen_vision import Merger, Patches
+from tercet_core.models.timm_blocks import timm_blocks
 from tercet_core.models.vision import Encoding, Picture, Tower
 from tercet_core.models.weights import Weights
 
@@ -33,10 +35,8 @@ class _Tower:
         hidden = config.embed_dim
         sizes = (hidden, int(hidden * config.mlp_ratio), hidden)
         self._patches = Patches(config, weights, processor, hidden)
-        self._blocks = []
-        for own in (weights.under(f"blocks.{i}") for i in range(config.depth)):
-            mlp = GeluMLP(own.under("mlp"), ("fc1", "fc2"), sizes, config.hidden_act)
-            self._blocks.append(block(own, config.num_heads, hidden, LayerNorm, mlp))
+        mlp = partial(GeluMLP, names=("fc1", "fc2"), sizes=sizes, activation=config.hidden_act)
+        self._blocks = timm_blocks(weights, config.depth, config.num_heads, hidden, LayerNorm, mlp)
         self._merger = Merger(config, weights.under("merger"), LayerNorm, hidden, config.hidden_size)
 
     def __call__(self, pictures: Sequence[Picture]) -> Encoding:

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from tercet_common.errors import StartError
 from tercet_core.kernels.recurrence import StateShape
 from tercet_core.models.blocks import GatedMLP, Linear
+from tercet_core.models.checks import check_config
 from tercet_core.models.decoder import MLP, DenseMLP, LanguageModel, Mixer, SelfAttention, Traits, whole_norms
 from tercet_core.models.experts import RoutedMLP
 from tercet_core.models.families.qwen3_vl import Qwen3VL
@@ -40,8 +40,7 @@ class Qwen35Text(Family):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        if self.text.hidden_act != "silu":
-            raise StartError(f"The activation {self.text.hidden_act} is not supported in Qwen3.5; silu is.")
+        check_config(self.text, "Qwen3.5", hidden_act=["silu"])
         self.traits = replace(self.traits, mixer=_mixer, mlp=_mlp, head_norms=True, gated_attention=True)
 
     def decoder(self, weights: Weights) -> LanguageModel:

@@ -1,6 +1,7 @@
 """Qwen3-VL: images at their own size, placed on three rotary axes, with further planes from inside the tower."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +15,8 @@ from tercet_core.batch import AXES
 from tercet_core.models.blocks import GeluMLP, LayerNorm
 from tercet_core.models.decoder import Traits, heads_of
 from tercet_core.models.qwen_video import GridFamily
-from tercet_core.models.qwen_vision import EPS, Patches, block
+from tercet_core.models.qwen_vision import Merger, Patches
+from tercet_core.models.timm_blocks import timm_blocks
 from tercet_core.models.video import Clip, Video
 from tercet_core.models.vision import Encoding, Picture, Tower
 from tercet_core.models.weights import Weights
@@ -56,17 +58,8 @@ class Qwen3VL(GridFamily):
         return _Tower(self.config.vision_config, weights.under("model.visual"), processor)
 
 
-class _Merger:
-    """Joins each square of neighbouring patches into one token."""
-
-    def __init__(self, config: Any, weights: Weights, norm_after_joining: bool) -> None:
-        self._joined = config.hidden_size * config.spatial_merge_size**2
-        self._normed = self._joined if norm_after_joining else config.hidden_size
-        self._norm = LayerNorm(weights.under("norm"), self._normed, EPS)
-        self._mlp = GeluMLP(weights, _MLP, (self._joined, self._joined, config.out_hidden_size), "gelu")
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._mlp.down(self._mlp.inner(self._norm(x.view(-1, self._normed)).view(-1, self._joined)))
+class _Merger(Merger):
+    names = ("norm", *_MLP)
 
 
 class _Tower:
@@ -76,13 +69,14 @@ class _Tower:
         self._patches = Patches(config, weights, processor, hidden, bias=True)
         table = weights.take("pos_embed.weight", side**2, hidden)
         self._positions = table.view(1, side, side, hidden).permute(0, 3, 1, 2)
-        self._blocks = []
-        for own in (weights.under(f"blocks.{i}") for i in range(config.depth)):
-            mlp = GeluMLP(own.under("mlp"), _MLP, (hidden, config.intermediate_size, hidden), config.hidden_act)
-            self._blocks.append(block(own, config.num_heads, hidden, LayerNorm, mlp))
-        self._merger = _Merger(config, weights.under("merger"), norm_after_joining=False)
+        mlp = partial(
+            GeluMLP, names=_MLP, sizes=(hidden, config.intermediate_size, hidden), activation=config.hidden_act
+        )
+        self._blocks = timm_blocks(weights, config.depth, config.num_heads, hidden, LayerNorm, mlp)
+        merger = partial(_Merger, config, norm=LayerNorm, hidden=hidden, outputs=config.out_hidden_size)
+        self._merger = merger(weights.under("merger"))
         self._taps = {
-            depth: _Merger(config, weights.under(f"deepstack_merger_list.{i}"), norm_after_joining=True)
+            depth: merger(weights.under(f"deepstack_merger_list.{i}"), joins_first=True)
             for i, depth in enumerate(config.deepstack_visual_indexes)
         }
 

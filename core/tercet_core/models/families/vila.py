@@ -17,7 +17,8 @@ from tercet_common.errors import StartError
 from tercet_common.vocabulary import load_tokenizer
 from tercet_core.models import tiling, vision
 from tercet_core.models.blocks import GeluMLP, LayerNorm, Linear
-from tercet_core.models.family import Processor, assembled_config, check_config, check_options
+from tercet_core.models.checks import check_config, check_options
+from tercet_core.models.family import Processor, assembled_config
 from tercet_core.models.llava import Llava
 from tercet_core.models.vision import Encoding, Normaliser, Picture, TileEncoder, Tower
 from tercet_core.models.weights import Weights, weight_files
@@ -55,6 +56,9 @@ class Vila(Llava):
         text, tower = (AutoConfig.from_pretrained(folder / p, trust_remote_code=False) for p in _PARTS[:2])
         projector = json.loads((folder / "mm_projector" / "config.json").read_bytes())["mm_projector_type"]
         marker = load_tokenizer(folder).convert_tokens_to_ids("<image>")
+        # The code that VILA 1.5 was trained with gives tokens column by column. Later code, which always writes the
+        # field dynamic_s2, gives them row by row under the same name.
+        stated["by_columns"] = projector == "mlp_downsample" and "dynamic_s2" not in stated
         stated = _DEFAULTS | {name: value for name, value in stated.items() if value is not None}
         return assembled_config(stated, text, vision_config=tower, mm_projector_type=projector, marker=marker)
 
@@ -102,13 +106,14 @@ class Vila(Llava):
 
 def _ending(processor: Any) -> list[int]:
     """VILA ends an image with these tokens' embeddings. As text they would merge with a newline that follows."""
-    return processor.tokenizer.encode("\n")
+    return processor.tokenizer.encode("\n", add_special_tokens=False)
 
 
 class _Tower:
     def __init__(self, family: Vila, weights: Weights, processor: Any) -> None:
         config, siglip, own = family.config, family.config.vision_config, weights.under("tower")
         self._scales, self._square, self._kept = len(family.scales), family.square, config.s2_resize_output_to_scale_idx
+        self._by_columns = config.by_columns
         self._normalise = Normaliser(processor.image_processor, weights.dtype, weights.device)
         self._encoder = TileEncoder(siglip, own, vision.blocks_run(siglip, config.mm_vision_select_layer))
         own.skip_all(r"(head|post_layernorm)\.")
@@ -128,7 +133,8 @@ class _Tower:
         tiles = x.unflatten(1, (side, side)).split([len(picture.pixels) // side**2 for picture in pictures])
         parts = []
         for picture, own in zip(pictures, tiles, strict=True):
-            images = self._folded(own, picture.grid).flatten(1, 2)
+            images = self._folded(own, picture.grid)
+            images = (images.transpose(1, 2) if self._by_columns else images).flatten(1, 2)
             x = images.flatten(0, 1)
             if self._narrow:
                 x = self._narrow[1].activated(self._narrow[0](x), "gelu")
