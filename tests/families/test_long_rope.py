@@ -50,6 +50,26 @@ def test_each_sampled_token_has_the_probability_that_its_own_length_gives(engine
         assert [entry.logprob for entry in choice.logprobs] == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_beam_search_that_crosses_the_edge_is_run_again_with_the_long_frequencies(engine):
-    asked = request(TEXT[: SHORT_CONTEXT - 6], width=3, max_tokens=14, stops=ENDLESS)
-    reference("phi3_always_long").check(asked, engine.generate(asked).choices)
+def test_a_beam_search_that_crosses_the_edge_keeps_its_beams_as_transformers_does(engine):
+    """Of those with stops, some beams finish before the edge and some after it."""
+    edge = TEXT[: SHORT_CONTEXT - 6]
+    asked = [request(TEXT[: SHORT_CONTEXT - gap], width=3, max_tokens=14, stops=ENDLESS) for gap in (0, 1, 6)]
+    asked += [
+        request(edge, width=4, max_tokens=14, stops=stops, beams={"length_penalty": 1, "early_stopping": "NEVER"})
+        for stops in ({"tokens": range(0, 570, 17)}, {"strings": ["e", "a"]})
+    ]
+    asked += [request(edge, width=4, max_tokens=14, grammar={"regex": "[a-z ]{3,40}"}, penalties={"repetition": 1.3})]
+    responses = engine.assert_equals_transformers(asked)
+    lengths = [len(choice.tokens) for response in responses[3:] for choice in response.choices]
+    assert min(lengths) <= 7 < max(lengths)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_streamed_beam_that_crosses_the_edge_has_the_logprobs_and_score_that_it_was_chosen_by(engine, width):
+    asked = request(TEXT[: SHORT_CONTEXT - 12], width=width, n=1, max_tokens=20, stops=ENDLESS, logprobs=1)
+    pieces = [choice for response in engine.stub.GenerateStream(asked) for choice in response.choices]
+    tokens = [token for piece in pieces for token in piece.tokens]
+    assert tokens == reference("phi3").generate(asked)[0].tokens
+    expected = reference("phi3").logprobs(asked, tokens)[range(20), tokens]
+    assert [entry.logprob for piece in pieces for entry in piece.logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert pieces[-1].score == pytest.approx(expected.mean().item(), abs=1e-3)

@@ -91,9 +91,9 @@ def _language_model(kind, folder, **changes):
     _write(hf.AutoModelForCausalLM.from_config(config), tokenizer, folder)
 
 
-def _long_rope(short_context, short_factor=(1.0, 1.1, 1.2, 1.3, 1.4, 1.5)):
+def _long_rope(short_context):
     rope = {"rope_type": "longrope", "rope_theta": 1e3, "partial_rotary_factor": 0.75}
-    factors = {"short_factor": list(short_factor), "long_factor": [1.5, 2.0, 4.0, 8.0, 16.0, 32.0]}
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.5, 2.0, 4.0, 8.0, 16.0, 32.0]}
     return {"original_max_position_embeddings": short_context, "rope_parameters": rope | factors}
 
 
@@ -204,7 +204,6 @@ _partial = functools.partial
 _QWEN2_TOWER = {"depth": 2, "embed_dim": 32, "hidden_size": 96, "mlp_ratio": 2, "num_heads": 2, "patch_size": 8}
 _EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48}  # so gate_up_proj is square
 _SOME_DENSE = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], **_QWEN_WINDOWS}
-_LONG_ONLY = _long_rope(SHORT_CONTEXT, _long_rope(0)["rope_parameters"]["long_factor"])
 
 RANDOM_MODELS = {
     "qwen2": _partial(_language_model, "qwen2", tie_word_embeddings=True, **_QWEN_WINDOWS),
@@ -216,7 +215,6 @@ RANDOM_MODELS = {
     "gemma3_text": _partial(_language_model, "gemma3_text", **_GEMMA),
     "phi3_windows": _partial(_language_model, "phi3", sliding_window=WINDOW),
     "phi3": _partial(_language_model, "phi3", **_long_rope(SHORT_CONTEXT)),
-    "phi3_always_long": _partial(_language_model, "phi3", **_LONG_ONLY),
     "hyperclovax": _partial(_language_model, "hyperclovax", use_post_norm=True, **_CLOVA),
     "qwen3_moe": _partial(_language_model, "qwen3_moe", **_EXPERTS, **_SOME_DENSE),
     "qwen3_vl_moe": _partial(_qwen3_vl, prefix="Qwen3VLMoe", **_EXPERTS),
