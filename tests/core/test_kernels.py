@@ -42,10 +42,11 @@ def test_every_kernel_compiles_for_hopper_and_attention_uses_its_tensor_cores():
         "_grouped_product",
         "_sum_shares",
         *["_route", "_grouped_product", "_grouped_product", "_sum_shares"],
-        *["_convolve", "_advance_one", "_advance_many"] * 2,
+        *["_convolve", "_advance", "_advance"] * 2,
         "_gated_norm",
     ]
     assert [kernel["name"] for kernel in kernels] == names
     assert all(kernel["shared"] <= HOPPER_SHARED_BYTES for kernel in kernels)
-    with_products = ("_attend", "_grouped_product", "_advance_many")
+    with_products = ("_attend", "_grouped_product")
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"] in with_products)
+    assert [kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "_advance"] == [False, True] * 2

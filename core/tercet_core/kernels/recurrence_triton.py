@@ -61,12 +61,12 @@ class TritonRecurrence:
         arguments = (mixed, steps, out, rule.rates, rule.step_biases, rule.skips, self._bounds, *self._inputs, layer)
         sizes = self._sizes | {"STRIDE": steps.stride(0), "DELTA": shape.delta, "ROWS": _ROWS}
         pieces = heads * triton.cdiv(shape.values, _ROWS)
-        _advance_one[(pieces, min(tokens, _LONE_AT_ONCE))](*arguments, **sizes)
+        _advance[(pieces, min(tokens, _LONE_AT_ONCE))](*arguments, BLOCK=1, LEVELS=0, PRECISION=None, **sizes)
         if tokens > 1:
             # Products in full float32 use no tensor cores, and take many registers.
             block, precision = (16, "ieee") if inputs.dtype == torch.float32 else (64, "tf32")
             grid = (pieces, min(tokens // 2, _LONG_AT_ONCE))
-            _advance_many[grid](
+            _advance[grid](
                 *arguments, BLOCK=block, LEVELS=block.bit_length() - 1, PRECISION=precision, num_stages=2, **sizes
             )
         return out
@@ -171,68 +171,6 @@ def _convolve(
             tl.store(mixed + own.to(tl.int64) * GROUPS * CHANNELS, x * tl.sigmoid(x), channel < CHANNELS)
 
 
-@triton.jit(**_UNSPECIALISED)
-def _advance_one(
-    mixed: tl.tensor,
-    steps: tl.tensor,
-    out: tl.tensor,
-    rates: tl.tensor,
-    step_biases: tl.tensor,
-    skips: tl.tensor,
-    bounds: tl.tensor,
-    pool: tl.tensor,
-    runs: tl.tensor,
-    table: tl.tensor,
-    parents: tl.tensor,
-    layer: int,
-    STRIDE: tl.constexpr,
-    DELTA: tl.constexpr,
-    ROWS: tl.constexpr,
-    GROUPS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    LINES: tl.constexpr,
-    SHARES: tl.constexpr,
-    ROOM: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """The state is read and written once, so a fork costs nothing."""
-    await_inputs(CHAINED)
-    PIECES: tl.constexpr = (VALUES + ROWS - 1) // ROWS
-    CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUES
-    head, row = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * ROWS + tl.arange(0, ROWS)
-    group, key, real = head // HEADS, tl.arange(0, KEYS), row < VALUES
-    line = head % HEADS * VALUES + tl.minimum(row, VALUES - 1)
-    rate, step_bias = tl.load(rates + head), tl.load(step_biases + head)
-
-    for index in range(tl.program_id(1), tl.load(bounds), tl.num_programs(1)):
-        run = runs + index * _RUN_COLUMNS
-        token = tl.load(run + _TOKEN).to(tl.int64)
-        source, target = _pages(run, table, parents)
-        old = _lines(pool, source, layer, group, line, GROUPS, KEYS, LINES, SHARES, ROOM)
-        new = _lines(pool, target, layer, group, line, GROUPS, KEYS, LINES, SHARES, ROOM)
-        state = tl.load(old[:, None] + key[None, :], real[:, None] & (tl.load(run + _FRESH) == 0), 0.0)
-        own = mixed + (token * GROUPS + group) * CHANNELS
-        q, k = tl.load(own + key).to(tl.float32), tl.load(own + KEYS + key).to(tl.float32)
-        v = tl.load(own + 2 * KEYS + line).to(tl.float32)
-        step = _softplus(tl.load(steps + token * STRIDE + head).to(tl.float32) + step_bias)
-        state *= tl.exp(rate * step)
-        if DELTA:
-            q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEYS)
-            k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-            beta = tl.sigmoid(tl.load(steps + token * STRIDE + GROUPS * HEADS + head).to(tl.float32))
-            u = beta * (v - tl.sum(state * k[None, :], 1))
-        else:
-            u = step * v
-        state += u[:, None] * k[None, :]
-        tl.store(new[:, None] + key[None, :], state, real[:, None])
-        y = tl.sum(state * q[None, :], 1)
-        if skips is not None:
-            y += tl.load(skips + head) * v
-        tl.store(out + (token * GROUPS * HEADS + head) * VALUES + row, y, real)
-
-
 @triton.jit
 def _unit_inverse(lower: tl.tensor, BLOCK: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
     """Of one plus the part of `lower` below its diagonal. The diagonal blocks that are done double at each level,
@@ -246,7 +184,7 @@ def _unit_inverse(lower: tl.tensor, BLOCK: tl.constexpr, LEVELS: tl.constexpr, P
 
 
 @triton.jit(**_UNSPECIALISED)
-def _advance_many(
+def _advance(
     mixed: tl.tensor,
     steps: tl.tensor,
     out: tl.tensor,
@@ -274,50 +212,81 @@ def _advance_many(
     ROOM: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A block of tokens at a time, by matrix products. The state stays in registers, transposed, until the run ends."""
+    """A BLOCK of one takes the runs of one token. A larger one takes the others by matrix products, with the state
+    transposed. Either reads and writes a state once, so a fork costs nothing."""
     await_inputs(CHAINED)
     PIECES: tl.constexpr = (VALUES + ROWS - 1) // ROWS
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUES
     head, row = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * ROWS + tl.arange(0, ROWS)
-    group, key, real, place = head // HEADS, tl.arange(0, KEYS), (row < VALUES)[None, :], tl.arange(0, BLOCK)
-    line = head % HEADS * VALUES + tl.minimum(row, VALUES - 1)
+    group, key, real = head // HEADS, tl.arange(0, KEYS), row < VALUES
+    line, value = head % HEADS * VALUES + tl.minimum(row, VALUES - 1), 2 * KEYS + head % HEADS * VALUES + row
     rate, step_bias = tl.load(rates + head), tl.load(step_biases + head)
+    KEY_AXIS: tl.constexpr = 1 if BLOCK == 1 else 0
+    keys, kept = tl.expand_dims(key, 1 - KEY_AXIS), tl.expand_dims(real, KEY_AXIS)
+    if BLOCK == 1:
+        first_run, end_run = 0, tl.load(bounds)
+    else:
+        first_run, end_run = tl.load(bounds), tl.load(bounds + 1)
     narrow: tl.constexpr = mixed.dtype.element_ty
 
-    for index in range(tl.load(bounds) + tl.program_id(1), tl.load(bounds + 1), tl.num_programs(1)):
+    for index in range(first_run + tl.program_id(1), end_run, tl.num_programs(1)):
         run = runs + index * _RUN_COLUMNS
-        first, count = tl.load(run + _TOKEN).to(tl.int64), tl.load(run + _COUNT)
         source, target = _pages(run, table, parents)
         old = _lines(pool, source, layer, group, line, GROUPS, KEYS, LINES, SHARES, ROOM)
-        state = tl.load(old[None, :] + key[:, None], real & (tl.load(run + _FRESH) == 0), 0.0)
-        for start in range(0, count, BLOCK):
-            token, present = first + start + place, start + place < count
-            own = (mixed + (token * GROUPS + group) * CHANNELS)[:, None]
-            q = tl.load(own + key[None, :], present[:, None], 0.0)
-            k = tl.load(own + KEYS + key[None, :], present[:, None], 0.0)
-            v = tl.load(own + 2 * KEYS + head % HEADS * VALUES + row[None, :], present[:, None] & real, 0.0)
-            step = _softplus(tl.load(steps + token * STRIDE + head, present, 0.0).to(tl.float32) + step_bias)
-            faded = tl.where(present, rate * step, 0.0)
-            decay, whole = tl.cumsum(faded, 0), tl.sum(faded)
-            between = tl.exp(tl.where(place[:, None] >= place[None, :], decay[:, None] - decay[None, :], -float("inf")))
-            from_start, to_end, before = tl.exp(decay)[:, None], tl.exp(whole - decay)[:, None], state.to(narrow)
+        state = tl.load(tl.expand_dims(old, KEY_AXIS) + keys, kept & (tl.load(run + _FRESH) == 0), 0.0)
+        token = tl.load(run + _TOKEN).to(tl.int64)
+        its_inputs, its_step = mixed + (token * GROUPS + group) * CHANNELS, steps + token * STRIDE + head
+        its_out = out + (token * GROUPS * HEADS + head) * VALUES
+        if BLOCK == 1:
+            q, k = tl.load(its_inputs + key).to(tl.float32), tl.load(its_inputs + KEYS + key).to(tl.float32)
+            v = tl.load(its_inputs + value, real, 0.0).to(tl.float32)
+            step = _softplus(tl.load(its_step).to(tl.float32) + step_bias)
+            state *= tl.exp(rate * step)
             if DELTA:
-                wide_q, wide_k = q.to(tl.float32), k.to(tl.float32)
-                q = (wide_q * tl.rsqrt((tl.sum(wide_q * wide_q, 1) + 1e-6) * KEYS)[:, None]).to(narrow)
-                k = (wide_k * tl.rsqrt(tl.sum(wide_k * wide_k, 1) + 1e-6)[:, None]).to(narrow)
-                beta = tl.load(steps + token * STRIDE + GROUPS * HEADS + head, present, 0.0)
-                beta = tl.sigmoid(beta.to(tl.float32))[:, None]
-                overlaps = beta * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
-                u = beta * (v - from_start * tl.dot(k, before, input_precision=PRECISION))
-                u = tl.dot(_unit_inverse(overlaps, BLOCK, LEVELS, PRECISION), u, input_precision=PRECISION)
+                q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEYS)
+                k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+                beta = tl.sigmoid(tl.load(its_step + GROUPS * HEADS).to(tl.float32))
+                u = beta * (v - tl.sum(state * k[None, :], 1))
             else:
-                u = step[:, None] * v
-            weights = between * tl.dot(q, tl.trans(k), input_precision=PRECISION)
-            y = from_start * tl.dot(q, before, input_precision=PRECISION)
-            y = tl.dot(weights.to(narrow), u.to(narrow), y, input_precision=PRECISION)
+                u = step * v
+            state += u[:, None] * k[None, :]
+            y = tl.sum(state * q[None, :], 1)
             if skips is not None:
                 y += tl.load(skips + head) * v
-            tl.store(out + (token * GROUPS * HEADS + head)[:, None] * VALUES + row[None, :], y, present[:, None] & real)
-            state = tl.dot(tl.trans(k), (u * to_end).to(narrow), state * tl.exp(whole), input_precision=PRECISION)
+            tl.store(its_out + row, y, real)
+        else:
+            count, place = tl.load(run + _COUNT), tl.arange(0, BLOCK)
+            for start in range(0, count, BLOCK):
+                later, present = (start + place).to(tl.int64), start + place < count
+                own = (its_inputs + later * GROUPS * CHANNELS)[:, None]
+                q = tl.load(own + key[None, :], present[:, None], 0.0)
+                k = tl.load(own + KEYS + key[None, :], present[:, None], 0.0)
+                v = tl.load(own + value[None, :], present[:, None] & kept, 0.0)
+                step = _softplus(tl.load(its_step + later * STRIDE, present, 0.0).to(tl.float32) + step_bias)
+                faded = tl.where(present, rate * step, 0.0)
+                decay, whole = tl.cumsum(faded, 0), tl.sum(faded)
+                between = tl.where(place[:, None] >= place[None, :], decay[:, None] - decay[None, :], -float("inf"))
+                between, before = tl.exp(between), state.to(narrow)
+                from_start, to_end = tl.exp(decay)[:, None], tl.exp(whole - decay)[:, None]
+                if DELTA:
+                    wide_q, wide_k = q.to(tl.float32), k.to(tl.float32)
+                    q = (wide_q * tl.rsqrt((tl.sum(wide_q * wide_q, 1) + 1e-6) * KEYS)[:, None]).to(narrow)
+                    k = (wide_k * tl.rsqrt(tl.sum(wide_k * wide_k, 1) + 1e-6)[:, None]).to(narrow)
+                    beta = tl.load(its_step + later * STRIDE + GROUPS * HEADS, present, 0.0)
+                    beta = tl.sigmoid(beta.to(tl.float32))[:, None]
+                    overlaps = beta * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
+                    u = beta * (v - from_start * tl.dot(k, before, input_precision=PRECISION))
+                    u = tl.dot(_unit_inverse(overlaps, BLOCK, LEVELS, PRECISION), u, input_precision=PRECISION)
+                else:
+                    u = step[:, None] * v
+                weights = between * tl.dot(q, tl.trans(k), input_precision=PRECISION)
+                y = from_start * tl.dot(q, before, input_precision=PRECISION)
+                y = tl.dot(weights.to(narrow), u.to(narrow), y, input_precision=PRECISION)
+                if skips is not None:
+                    y += tl.load(skips + head) * v
+                tl.store(
+                    (its_out + later * GROUPS * HEADS * VALUES)[:, None] + row[None, :], y, present[:, None] & kept
+                )
+                state = tl.dot(tl.trans(k), (u * to_end).to(narrow), state * tl.exp(whole), input_precision=PRECISION)
         new = _lines(pool, target, layer, group, line, GROUPS, KEYS, LINES, SHARES, ROOM)
-        tl.store(new[None, :] + key[:, None], state, real)
+        tl.store(tl.expand_dims(new, KEY_AXIS) + keys, state, kept)
