@@ -2,14 +2,19 @@ import numba
 import numpy as np
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
 from tercet_common.errors import StartError
 from tercet_core.batch import Batch, Chunk
-from tercet_core.kernels import attention_cpu
+from tercet_core.kernels import rotary, rotary_cpu
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.attention_cpu import CpuAttention, dense_attention
-from tercet_core.kernels.cpu import packed_product
+from tercet_core.kernels.launch import Kernel
+from tercet_core.kernels.linear import Norm
+from tercet_core.kernels.linear_cpu import CURVES, Panels
+from tercet_core.kernels.vectors import NARROW
 from tercet_core.pages import PAGE
+from tests.core.test_kernels import run
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
@@ -19,7 +24,67 @@ def test_a_packed_product_is_as_exact_as_float32_whatever_the_checkpoint_held(st
     weight = (torch.randn(96, 200) * size).clamp(-6e4, 6e4).to(stored).float() * (1 + (size > 1))
     x, bias = torch.randn(5, 200), torch.randn(96) * size
     wanted = x.double() @ weight.double().T + bias
-    assert (packed_product(weight, bias)(x) - wanted).norm() < 1e-6 * wanted.norm()
+    assert (Panels(weight, bias)(x) - wanted).norm() < 1e-6 * wanted.norm()
+
+
+@pytest.fixture
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+def test_a_fused_projection_of_any_shape_equals_its_steps_in_float64(threads):
+    rng = np.random.default_rng(0)
+    torch.manual_seed(0)
+    for _ in range(300):
+        rows, inputs, outputs = (int(rng.choice([1, 2, 16, 33, rng.integers(1, most)])) for most in (300, 3000, 200))
+        halved, biased, normed, gated, added = rng.integers(2, size=5).astype(bool).tolist()
+        activation = rng.choice([*CURVES, *[None] * 2 * (not gated)])
+        weight = torch.randn(outputs << gated, inputs) * 3 / inputs**0.5
+        weight, bias = weight.half().float() if halved else weight, torch.randn(len(weight)) if biased else None
+        x, norm = torch.randn(rows, inputs + 5)[:, 2:-3], Norm(torch.randn(inputs), 0.01) if normed else None
+        whole = torch.randn(rows + 2, outputs)  # the rows around the residual must stay as they are
+
+        wanted = torch.rms_norm(x.double(), [inputs], norm.weight.double(), 0.01) if norm else x.double()
+        wanted = wanted @ weight.double().T + (bias if biased else 0)
+        wanted = ACT2FN[activation or "linear"](wanted[:, :outputs]) * (wanted[:, outputs:] if gated else 1)
+        before = whole.clone()
+        got = Panels(weight, bias)(x, norm, activation, gated, whole[1:-1] if added else None)
+        torch.testing.assert_close(got.double(), wanted + added * before[1:-1], atol=2e-4, rtol=1e-4)
+        assert whole[[0, -1]].equal(before[[0, -1]])
+
+
+@pytest.mark.parametrize("activation", CURVES)
+def test_an_activation_holds_at_the_ends_of_its_range_and_a_bad_row_harms_no_other(activation):
+    x = torch.tensor([-1e9, -300, -20, -1e-30, 0, 20, 300, 1e9, torch.nan])[:, None]
+    got = Panels(torch.ones(1, 1))(x, activation=activation)
+    torch.testing.assert_close(got, ACT2FN[activation](x), equal_nan=True)
+
+
+def test_a_rows_projection_does_not_depend_on_its_batch():
+    torch.manual_seed(0)
+    panels, x = Panels(torch.randn(70, 300)), torch.randn(500, 300)
+    assert all(panels(x[:rows]).equal(panels(x)[:rows]) for rows in (1, 3, 9, 250))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "size", "turned", "normed", "stored"),
+    [(1, 128, 128, 1, 1), (50, 72, 72, 0, 0), (17, 32, 6, 0, 1), (5, 8, 0, 1, 1)],
+)
+def test_rotation_in_place_equals_its_torch_form(tokens, size, turned, normed, stored):
+    torch.manual_seed(0)
+    qkv, slots = torch.randn(tokens, 15 + 6, size), torch.randperm(4 * PAGE, dtype=torch.int32)[: 2 * tokens : 2]
+    turn = rotary.Turn.of(torch.randn(tokens, turned // 2), 1.1) if turned else None
+    norm, results = rotary.HeadNorm(torch.randn(18, size), 1e-3) if normed else None, []
+    for rotate in (rotary.rotate_in_place, rotary.rotate_torch):
+        pool = torch.zeros(4, 3, 2, PAGE, 2, size)
+        results.append(
+            (rotate(qkv.clone(), 3, turn, norm, rotary.Store(pool[:, :, 1], slots) if stored else None), pool)
+        )
+    torch.testing.assert_close(*results)
 
 
 def test_long_chunks_beside_beams_equal_dense_causal_attention():
@@ -54,11 +119,14 @@ def test_dense_attention_equals_torchs_at_any_size(runs, length, heads, size):
     torch.testing.assert_close(dense_attention(q, k, v, length).double(), wanted, atol=5e-4, rtol=0)
 
 
+def build():
+    return Kernel.compiled.func(rotary_cpu.KERNEL)
+
+
 def test_a_cached_kernel_is_not_taken_once_a_constant_of_another_file_has_changed(monkeypatch, tmp_path):
-    build = attention_cpu.kernel.__wrapped__
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     assert [build().cache_hits, build().cache_hits] == [0, 1]
-    monkeypatch.setattr(attention_cpu, "PAGE", 2 * PAGE)
+    monkeypatch.setattr(rotary_cpu.KERNEL, "_borrowed", (2 * PAGE,))
     assert build().cache_hits == 0
 
 
@@ -68,4 +136,10 @@ def test_with_no_folder_to_cache_the_kernel_in_the_error_names_the_remedy(monkey
 
     monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
     with pytest.raises(StartError, match="NUMBA_CACHE_DIR"):
-        attention_cpu.kernel.__wrapped__()
+        build()
+
+
+@pytest.mark.skipif(NARROW == 8, reason="this is the CPU that the other tests run on")
+def test_the_kernels_also_hold_on_a_cpu_without_avx512(tmp_path):
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert " passed" in run("-m", "pytest", "-q", __file__, "-k", "equal", **older)

@@ -22,10 +22,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.dtype != torch.float32 or len(x) < 64:
-        return F.rms_norm(x, weight.shape, weight, eps)
-    scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
-    return (x * scale).mul_(weight)  # more calls than torch's own, but half the passes over memory
+    return F.rms_norm(x, weight.shape, weight, eps)
 
 
 @triton.jit

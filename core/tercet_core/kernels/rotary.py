@@ -1,16 +1,14 @@
 """Head norms, rotary positions and the KV cache write, in one pass over a merged QKV projection."""
 
-import functools
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tercet_core.devices import runs_triton
-from tercet_core.kernels import fp8
+from tercet_core.kernels import fp8, rotary_cpu
 from tercet_core.kernels.chain import await_inputs, chained
 from tercet_core.kernels.pointwise import rms_norm_torch
 from tercet_core.pages import PAGE
@@ -41,9 +39,13 @@ class Store(NamedTuple):
 
 
 def rotate(qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm | None, store: Store | None) -> Tensor:
-    """Take [tokens, heads of Q, K and V, head size]. Return the rotated Q and K heads, and store K and V."""
+    """Take [tokens, heads of Q, K and V, head size]. Return the rotated Q and K heads, and store K and V.
+
+    The Q and K heads of `qkv` may be changed.
+    """
     if not runs_triton(qkv.device):
-        return rotate_torch(qkv, kv_heads, turn, norm, store)
+        in_float32 = qkv.dtype == torch.float32 and (not store or store.cache.dtype == torch.float32)
+        return (rotate_in_place if in_float32 else rotate_torch)(qkv, kv_heads, turn, norm, store)
     tokens, heads, size = qkv.shape
     out = qkv.new_empty(tokens, heads - kv_heads, size)
     _rotate[(tokens, triton.cdiv(heads, 16))](
@@ -65,6 +67,24 @@ def rotate(qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm | None,
     return out
 
 
+def rotate_in_place(
+    qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm | None, store: Store | None
+) -> Tensor:
+    tokens, heads, size = qkv.shape
+    assert qkv.is_contiguous() and (not store or store.slots.dtype == torch.int32)
+    assert not turn or (turn.cos.is_contiguous() and turn.sin.is_contiguous() and turn.cos.shape[0] == tokens)
+    cache = (store.cache.data_ptr(), *store.cache.stride()[:3]) if store else (0, 0, 0, 0)
+    rotary_cpu.KERNEL(
+        *(qkv.data_ptr(), tokens, heads, kv_heads, size),
+        *((turn.cos.data_ptr(), turn.sin.data_ptr(), turn.cos.shape[1]) if turn else (0, 0, 0)),
+        *cache,
+        *((store.slots.data_ptr(), store.slots.stride(0)) if store else (0, 0)),
+        *((norm.weight.data_ptr(), norm.eps) if norm else (0, 0.0)),
+        alone=tokens <= rotary_cpu.TOKENS_AT_ONCE,
+    )
+    return qkv.narrow(1, 0, heads - kv_heads)
+
+
 def rotate_torch(qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm | None, store: Store | None) -> Tensor:
     out = qkv[:, :-kv_heads]
     if norm:
@@ -78,28 +98,11 @@ def rotate_torch(qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm |
         out = turned if width == out.shape[2] else torch.cat([turned, out[..., width:]], dim=2)
     if store:
         pair = torch.stack([out[:, -kv_heads:], qkv[:, -kv_heads:]], dim=2)
-        cells, pairs = cells_of(store.cache), pair.view(-1, 2 * qkv.shape[2])
-        if cells.dtype == fp8.FP8:  # which torch cannot index
-            cells, pairs = cells.view(torch.uint8), fp8.narrow(pairs).view(torch.uint8)
-        cells.index_copy_(0, _written(store.slots, kv_heads, store.cache.stride()), pairs)
+        cache = store.cache
+        if cache.dtype == fp8.FP8:  # which torch cannot index
+            cache, pair = cache.view(torch.uint8), fp8.narrow(pair).view(torch.uint8)
+        cache[store.slots // PAGE, :, store.slots % PAGE] = pair
     return out
-
-
-def cells_of(cache: Tensor) -> Tensor:
-    """A layer's cache as rows that each hold one head's key and value of one token. Other layers' lie in between."""
-    (pages, heads, _, _, size), (page, head, token, _, _) = cache.shape, cache.stride()
-    return cache.as_strided((((pages - 1) * page + (heads - 1) * head) // token + PAGE, 2 * size), (token, 1))
-
-
-def cell_numbers(slots: np.ndarray, heads: int, strides: tuple[int, ...]) -> np.ndarray:
-    """[..., heads]: the slots' rows in `cells_of` a cache with these strides."""
-    page, head = strides[0] // strides[2], strides[1] // strides[2]
-    return (slots.astype(np.int64) // PAGE * page + slots % PAGE)[..., None] + np.arange(heads) * head
-
-
-@functools.lru_cache(1)  # every layer of a step passes the same tensor
-def _written(slots: Tensor, heads: int, strides: tuple[int, ...]) -> Tensor:
-    return torch.from_numpy(cell_numbers(slots.numpy(), heads, strides).ravel())
 
 
 @triton.jit

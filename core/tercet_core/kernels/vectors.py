@@ -1,42 +1,30 @@
-"""What a CPU kernel in Numba lacks beside one in Triton: pointers, vectors that stay in registers, and a launch.
+"""What a CPU kernel in Numba lacks beside one in Triton: pointers, and vectors that stay in registers.
 
-A pointer has [] and + with an integer. Vectors have +, - and *.
+A pointer has [] and + with an integer. Vectors have +, -, * and /.
 """
 
-import ctypes
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
-from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-SUMS = 8
-"""How many vectors `accumulate` works on."""
-NARROW, WIDE = (16, 32) if binding.get_host_cpu_features().get("avx512f") else (8, 8)
-"""The lanes of one register, and the most at which SUMS vectors still fit the registers."""
+NARROW, SUMS = (16, 8) if "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()) else (8, 6)
+"""The lanes of one register, and how many WIDE vectors of sums fit the registers."""
+WIDE = 2 * NARROW
+LOG2_E = np.float32(math.log2(math.e))
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FUSED = ("contract",)
 
-# torch's own threads: a second pool would spin beside them. Only its builds with MKL make OpenMP's symbols global.
-_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-
-
-def launch(kernel: Any, arguments: np.ndarray) -> None:
-    """Call a `cfunc` of one pointer on each of torch's threads. They share out the work through `take_turn`."""
-    _parallel(kernel.address, arguments.ctypes.data, torch.get_num_threads(), 0)
-
-
-@intrinsic
-def take_turn(_: Any, counter: Any) -> Any:
-    """Return the integer behind the pointer and raise it by one, atomically."""
-    return types.int64(counter), lambda _, code, __, at: code.atomic_rmw("add", at[0], ir.IntType(64)(1), "monotonic")
+inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""For a function that only kernels call."""
 
 
 @intrinsic
@@ -51,14 +39,30 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
     return kind(address, element), emit
 
 
+def _on_the_stack(cleared: bool) -> Any:
+    def emit(context: Any, code: Any, _: Any, given: Any) -> Any:
+        floats = code.alloca(_FLOAT, given[0])
+        floats.align = 64
+        if cleared:
+            cgutils.memset(code, floats, code.mul(given[0], given[0].type(4)), 0)
+        return floats
+
+    return intrinsic(lambda _, count: (types.CPointer(types.float32)(types.intp), emit))
+
+
+scratch, zeros = _on_the_stack(cleared=False), _on_the_stack(cleared=True)
+"""Room for so many floats, until the calling function returns."""
+
+
+def _prefetch(code: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(code.module, kind, "llvm.prefetch.p0")
+    code.call(function, [code.inttoptr(address, cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])  # data, to read
+
+
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    def emit(context: Any, code: Any, _: Any, given: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(code.module, kind, "llvm.prefetch.p0")
-        code.call(function, [code.inttoptr(given[0], cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])  # data, to read
-
-    return types.none(types.int64), emit
+    return types.none(types.int64), lambda _, code, __, given: _prefetch(code, given[0])
 
 
 type_callable(operator.add)(lambda _: lambda a, b: a if isinstance(a, types.CPointer) else None)
@@ -85,6 +89,7 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
 _define(operator.add, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
 
 
 def _vector_at(code: Any, floats: Any, count: int) -> Any:
@@ -105,14 +110,47 @@ def store(_: Any, floats: Any, vector: Any) -> Any:
     return types.none(floats, vector), emit
 
 
+def _pick(code: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    """Those of `b` are numbered after those of `a`."""
+    return code.shuffle_vector(a, b, ir.VectorType(_INT, len(lanes))(list(lanes)))
+
+
+def _spread(code: Any, one: Any, count: int) -> Any:
+    vector = code.insert_element(ir.VectorType(_FLOAT, 1)(ir.Undefined), one, _INT(0))
+    return _pick(code, vector, vector, [0] * count)
+
+
+@intrinsic(prefer_literal=True)
+def spread(_: Any, number: Any, count: Any) -> Any:
+    lanes = Lanes(count.literal_value)
+    return lanes(types.float32, count), lambda _, code, __, given: _spread(code, given[0], lanes.count)
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    def emit(context: Any, code: Any, _: Any, given: Any) -> Any:
+        (x,) = given
+        while half := x.type.count // 2:
+            x = combine(code, _pick(code, x, x, range(half)), _pick(code, x, x, range(half, 2 * half)))
+        return code.extract_element(x, _INT(0))
+
+    return intrinsic(lambda _, vector: (types.float32(vector), emit))
+
+
+def _larger(code: Any, a: Any, b: Any) -> Any:
+    return code.select(code.fcmp_ordered(">", a, b), a, b)
+
+
+total, largest, first_lane = _reduction(ir.IRBuilder.fadd), _reduction(_larger), _reduction(lambda _, a, __: a)
+
+
 @intrinsic
 def larger(_: Any, a: Any, b: Any) -> Any:
-    return a(a, b), lambda _, code, __, pair: code.select(code.fcmp_ordered(">", *pair), *pair)
+    return a(a, b), lambda _, code, __, pair: _larger(code, *pair)
 
 
 @intrinsic
 def exp2(_: Any, vector: Any) -> Any:
-    """Of numbers up to 0, to float32's precision. Under -100 it is 0, so that no product with it is slow to round."""
+    """Of numbers up to 100, to float32's precision. Under -100 it is 0, so that no product with it is slow to round."""
 
     def emit(context: Any, code: Any, _: Any, given: Any) -> Any:
         (x,), floats, ints = given, ir.VectorType(_FLOAT, vector.count), ir.VectorType(_INT, vector.count)
@@ -128,28 +166,82 @@ def exp2(_: Any, vector: Any) -> Any:
     return vector(vector), emit
 
 
-@intrinsic(prefer_literal=True)
-def accumulate(_: Any, out: Any, fade: Any, a: Any, across: Any, along: Any, b: Any, length: Any, count: Any) -> Any:
-    """out[i] = out[i] * fade + the sum over j < length of a[i * across + j * along] * b[j], for each i < SUMS.
+def _row(code: Any, floats: Any, stride: Any, row: int) -> Any:
+    return code.gep(floats, [code.mul(stride, stride.type(row))])
 
-    `out` and `b` hold vectors of `count` lanes, and `a` floats. If `fade` is None, `out` starts from 0.
-    """
-    lanes = count.literal_value
+
+@intrinsic
+def transpose(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
+    """A square of NARROW floats a side."""
 
     def emit(context: Any, code: Any, _: Any, given: Any) -> None:
-        out, fading, a, across, along, b, length, _ = given
-        outs = [_vector_at(code, code.gep(out, [_INT(i * lanes)]), lanes) for i in range(SUMS)]
-        zeros = ir.VectorType(_FLOAT, lanes)(0.0)
-        starts = [zeros if fade == types.none else code.fmul(code.load(at, align=4), fading) for at in outs]
-        sums = [cgutils.alloca_once_value(code, start) for start in starts]
-        with cgutils.for_range(code, length) as loop:
-            x = code.load(_vector_at(code, code.gep(b, [code.mul(loop.index, length.type(lanes))]), lanes), align=4)
-            for i, total in enumerate(sums):
-                at = code.gep(a, [code.add(code.mul(across, length.type(i)), code.mul(loop.index, along))])
-                one = code.load(_vector_at(code, at, 1), align=4)
-                term = code.fmul(x, code.shuffle_vector(one, one, ir.VectorType(_INT, lanes)(0)), flags=_FUSED)
-                code.store(code.fadd(code.load(total), term, flags=_FUSED), total)
-        for at, total in zip(outs, sums, strict=True):
-            code.store(code.load(total), at, align=4)
+        rows = [code.load(_vector_at(code, _row(code, *given[2:], i), NARROW), align=4) for i in range(NARROW)]
+        woven, half = [lane // 2 + lane % 2 * NARROW for lane in range(WIDE)], NARROW // 2
+        for _ in range(half.bit_length()):  # each round moves one bit of the row's number into the lane's
+            rows = [_pick(code, *rows[i::half], part) for i in range(half) for part in (woven[:NARROW], woven[NARROW:])]
+        for i, row in enumerate(rows):
+            code.store(row, _vector_at(code, _row(code, *given[:2], i), NARROW), align=4)
 
-    return types.none(out, fade, a, types.intp, types.intp, b, types.intp, count), emit
+    return types.none(target, types.intp, source, types.intp), emit
+
+
+@intrinsic
+def accumulate(_: Any, count: Any, out: Any, fades: Any, a: Any, b: Any, length: Any, ahead: Any) -> Any:
+    """out[i] = out[i] * fades[i] + the sum over j < length of a[i][j] * b[j], for each i < count.
+
+    `out`, `a` and `b` are each a pointer and the stride of its rows. Those of `out` and `b` are WIDE vectors; `b` may
+    hold half floats, as 16-bit integers. With None for `fades`, `out` starts from 0. `count` is rounded up to 1, half
+    of SUMS or SUMS. `ahead` is None, or an address and a stride in bytes: each j prefetches one line.
+    """
+    floats = ir.VectorType(_FLOAT, WIDE)
+    stored = floats if b[0].dtype == types.float32 else ir.VectorType(ir.HalfType(), WIDE)
+
+    def emit_rows(code: Any, rows: int, given: Any) -> None:
+        out, a, (b, down) = (cgutils.unpack_tuple(code, given[i]) for i in (1, 3, 4))
+        outs = [_vector_at(code, _row(code, *out, i), WIDE) for i in range(rows)]
+        sums, starts = [], [_row(code, *a, i) for i in range(rows)]
+        for i, at in enumerate(outs):
+            start = floats(0.0)
+            if fades != types.none:
+                start = code.fmul(code.load(at, align=4), _spread(code, code.load(code.gep(given[2], [_INT(i)])), WIDE))
+            sums.append(cgutils.alloca_once_value(code, start))
+        with cgutils.for_range(code, given[5]) as loop:
+            if ahead != types.none:
+                first, stride = cgutils.unpack_tuple(code, given[6])
+                _prefetch(code, code.add(first, code.mul(loop.index, stride)))
+            vector = code.bitcast(code.gep(b, [code.mul(loop.index, down)]), stored.as_pointer())
+            x = code.fpext(code.load(vector, align=2), floats)
+            for start, sum_ in zip(starts, sums, strict=True):
+                term = code.fmul(x, _spread(code, code.load(code.gep(start, [loop.index])), WIDE), flags=_FUSED)
+                code.store(code.fadd(code.load(sum_), term, flags=_FUSED), sum_)
+        for at, sum_ in zip(outs, sums, strict=True):
+            code.store(code.load(sum_), at, align=4)
+
+    def emit(context: Any, code: Any, _: Any, given: Any) -> None:
+        for below, rows in pairwise((0, 1, SUMS // 2, SUMS)):
+            above, within = (
+                code.icmp_signed(sign, given[0], given[0].type(n)) for sign, n in ((">", below), ("<=", rows))
+            )
+            with code.if_then(code.and_(above, within)):
+                emit_rows(code, rows, given)
+
+    return types.none(types.intp, out, fades, a, b, types.intp, ahead), emit
+
+
+@inner
+def copy(target: Any, source: Any, count: int) -> None:
+    for place in range(0, count - NARROW + 1, NARROW):
+        store(target + place, load(source + place, NARROW))
+    for place in range(count - count % NARROW, count):
+        target[place] = source[place]
+
+
+@inner
+def inverse_rms(floats: Any, count: int, eps: float) -> Any:
+    squares = spread(0, WIDE)
+    for place in range(0, count - WIDE + 1, WIDE):
+        squares = squares + load(floats + place, WIDE) * load(floats + place, WIDE)
+    square = total(squares)
+    for place in range(count - count % WIDE, count):
+        square += floats[place] * floats[place]
+    return np.float32(1 / np.sqrt(square / count + eps))

@@ -10,8 +10,8 @@ from torch import Tensor
 from tercet_common.errors import StartError
 from tercet_core.devices import runs_triton
 from tercet_core.kernels import fp8
-from tercet_core.kernels.cpu import packed_product
 from tercet_core.kernels.linear import Norm, is_thin, thin_linear
+from tercet_core.kernels.linear_cpu import CURVES, Panels, packed_bfloat16
 from tercet_core.kernels.pointwise import gate, rms_norm
 from tercet_core.models.weights import Weights
 from tercet_core.parallel.shard import Cut, Shard, Size
@@ -33,14 +33,19 @@ def check_activation(name: str) -> str:
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None, in_fp8: bool = False) -> None:
         self.size = weight.numel()
-        self._bias, self._scales = bias, None
+        self._bias, self._scales, self._weight = bias, None, weight.new_empty(0)
+        self._panels: Panels | None = None
         self._packed: Callable[[Tensor], Tensor] | None = None
+        on_cpu = weight.is_cpu and not runs_triton(weight.device)
         if in_fp8 and fp8.fits(weight):
             self._weight, self._scales = fp8.quantise(weight)
             self._packed = partial(fp8.product, weight=self._weight, scales=self._scales, bias=bias)
+        elif on_cpu and weight.dtype == torch.float32:
+            self._panels = Panels(weight, bias)
+        elif on_cpu and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            self._packed = packed_bfloat16(weight, bias)
         else:
-            self._packed = None if runs_triton(weight.device) or weight.is_meta else packed_product(weight, bias)
-            self._weight = weight.new_empty(0) if self._packed else weight.contiguous()
+            self._weight = weight.contiguous()
 
     @staticmethod
     def load(weights: Weights, inputs: Size, outputs: Mapping[str, Size], bias: bool = False) -> "Linear":
@@ -54,6 +59,8 @@ class Linear:
         return linear
 
     def __call__(self, x: Tensor, norm: Norm | None = None) -> Tensor:
+        if self._panels:
+            return self._panels(x, norm)
         if self._fuses(x):
             return thin_linear(x, self._weight, self._scales, norm)
         if norm:
@@ -64,10 +71,14 @@ class Linear:
         return self._bias is None and x.ndim == 2 and is_thin(x)
 
     def gated(self, x: Tensor, norm: Norm | None, gelu: bool) -> Tensor:
+        if self._panels:
+            return self._panels(x, norm, "gelu_new" if gelu else "silu", gated=True)
         return thin_linear(x, self._weight, self._scales, norm, gelu) if self._fuses(x) else gate(self(x, norm), gelu)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """May change `residual` in place."""
+        if self._panels:
+            return self._panels(x, residual=residual)
         if self._fuses(x):
             return thin_linear(x, self._weight, self._scales, residual=residual)
         if self._packed or self._bias is not None:
@@ -75,6 +86,8 @@ class Linear:
         return residual.addmm_(x, self._weight.T)
 
     def activated(self, x: Tensor, activation: str) -> Tensor:
+        if self._panels and activation in CURVES:
+            return self._panels(x, activation=activation)
         if activation not in _GELUS:
             return _OTHER_ACTIVATIONS[activation](self(x))
         if x.is_cuda and not self._packed and self._bias is not None and _GELUS[activation] == "tanh":

@@ -1,0 +1,82 @@
+"""Compiling a Numba kernel, and running it on all of torch's threads."""
+
+import ctypes
+import functools
+import inspect
+import struct
+import zlib
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import cfunc, types
+from numba.extending import intrinsic
+
+from tercet_common.errors import StartError
+from tercet_core.kernels import vectors
+
+# torch's own threads: a second pool would spin beside them. Only its builds with MKL make OpenMP's symbols global.
+_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+
+_HEADER = 8  # integers: the counter of items has a cache line to itself
+
+
+def arguments(integers: str, floats: str = "") -> np.dtype:
+    """A kernel's record of arguments, from their names. Arrays are given by address."""
+    fields = [(name, np.int64) for name in integers.split()] + [(name, np.float32) for name in floats.split()]
+    return np.dtype([("header", np.int64, _HEADER), ("threads", np.int64), *fields])
+
+
+@intrinsic
+def _claim(_: Any, counter: Any) -> Any:
+    return types.int64(counter), lambda _, code, __, at: code.atomic_rmw("add", at[0], ir.IntType(64)(1), "monotonic")
+
+
+@vectors.inner
+def shares(record: Any, items: int) -> Iterator[tuple[int, int]]:
+    """This thread's share of range(items). Each comes with the one to prefetch: its next, or near the end itself."""
+    header = vectors.pointer(record, np.int64)
+    item = _claim(header)
+    while item < items:
+        following = _claim(header) if item + header[_HEADER] < items else item
+        yield item, following if following < items else item
+        item = _claim(header) if following == item else following
+
+
+class Kernel:
+    all: ClassVar[list["Kernel"]] = []
+
+    def __init__(self, body: Callable[[Any], None], record: np.dtype, *borrowed: object) -> None:
+        """Each thread calls `body` with a pointer to one `record`. `borrowed` are its constants from other files."""
+        self._body, self._borrowed = body, borrowed
+        codes = "".join("qf"[record[field].kind == "f"] for field in range(1, len(record)))
+        self._pack = struct.Struct(f"{8 * _HEADER}x{codes}0q").pack
+        self.all.append(self)
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        """The first use on a machine takes a few seconds. Later ones find it in Numba's cache."""
+        # That cache notices a change to the body's file alone, so the body is named after all else that it holds.
+        sources = [Path(file).read_text() for file in (__file__, inspect.getfile(vectors))]
+        self._body.__qualname__ = f"{self._body.__name__}_{zlib.crc32(repr((sources, self._borrowed)).encode()):x}"
+        try:
+            return cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(self._body)
+        except RuntimeError as error:
+            raise StartError(f"Numba failed ({error}). Set NUMBA_CACHE_DIR to a folder that can be written.") from error
+
+    def __call__(self, *values: float, alone: bool = False) -> None:
+        """`alone` is for work that is done before another thread would have begun."""
+        threads = 1 if alone else torch.get_num_threads()
+        record = array("q", self._pack(threads, *values))
+        _parallel(self.compiled.address, record.buffer_info()[0], threads, 0)
+
+
+def compile_kernels() -> None:
+    """Or the first request's step would stall."""
+    for kernel in Kernel.all:
+        _ = kernel.compiled
