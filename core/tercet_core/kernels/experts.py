@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tercet_core.devices import runs_triton
 from tercet_core.kernels.chain import await_inputs, chained
+from tercet_core.kernels.linear_cpu import Panels
 from tercet_core.kernels.pointwise import activate, gate_torch
 
 
@@ -29,10 +30,9 @@ class Stack(NamedTuple):
     weight: Tensor  # [experts, outputs, inputs]
     scales: Tensor | None = None  # [experts * outputs, 1], if the weight is in 8-bit floats
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        if self.scales is None:
-            return self.weight
-        return (self.weight.float() * self.scales.view(len(self.weight), -1, 1)).to(dtype)
+    @property
+    def shape(self) -> torch.Size:
+        return self.weight.shape
 
 
 class Tile(NamedTuple):
@@ -69,7 +69,7 @@ def route_torch(logits: Tensor, top: int, normalised: bool, biases: Tensor | Non
     return Routes(experts, shares.mul_(scale))
 
 
-def mix(x: Tensor, routes: Routes, up: Stack, down: Stack, residual: Tensor | None = None) -> Tensor:
+def mix(x: Tensor, routes: Routes, up: Stack | Panels, down: Stack | Panels, residual: Tensor | None = None) -> Tensor:
     """Each token's experts' outputs, summed by their shares, and added to `residual` in place if that is given.
 
     `down` is [experts, hidden, inner]. `up` is [experts, 2 * inner, hidden], with SiLU's gates first, or else
@@ -78,7 +78,8 @@ def mix(x: Tensor, routes: Routes, up: Stack, down: Stack, residual: Tensor | No
     if not runs_triton(x.device):
         mixed = mix_torch(x, routes, up, down)
         return mixed if residual is None else residual.add_(mixed)
-    (tokens, top), (count, hidden, _), launch = routes.experts.shape, down.weight.shape, chained(x.device)
+    assert isinstance(up, Stack) and isinstance(down, Stack)
+    (tokens, top), (count, hidden, _), launch = routes.experts.shape, down.shape, chained(x.device)
     pairs = tiles = tokens * top
     tile, members, counts = _tile(pairs / count, x.dtype), None, None
     if 4 * pairs > count:  # else few tokens meet at an expert, and each pair is a tile
@@ -87,7 +88,7 @@ def mix(x: Tensor, routes: Routes, up: Stack, down: Stack, residual: Tensor | No
         tiles = (pairs + min(pairs, count) * (tile.rows - 1)) // tile.rows
 
     def product(values: Tensor, stack: Stack, first: bool) -> Tensor:
-        (_, lines, inputs), gated = stack.weight.shape, first and _gated(up, down)
+        (_, lines, inputs), gated = stack.shape, first and _gated(up, down)
         outputs, across = lines // (1 + gated), tile.lines // (1 + gated)
         out = values.new_empty(pairs, outputs)
         _grouped_product[(triton.cdiv(outputs, across), tiles)](
@@ -111,19 +112,28 @@ def mix(x: Tensor, routes: Routes, up: Stack, down: Stack, residual: Tensor | No
     return out
 
 
-def mix_torch(x: Tensor, routes: Routes, up: Stack, down: Stack) -> Tensor:
+def mix_torch(x: Tensor, routes: Routes, up: Stack | Panels, down: Stack | Panels) -> Tensor:
     """Not for a GPU, where torch's grouped product waits for the host unless it is in bfloat16."""
     tokens, top = routes.experts.shape
-    order = routes.experts.flatten().argsort()
-    ends = routes.experts.flatten().bincount(minlength=len(up.weight)).cumsum(0, dtype=torch.int32)
-    inner = F.grouped_mm(x[order // top], up.widened(x.dtype).mT, offs=ends)
-    inner = gate_torch(inner, gelu=False) if _gated(up, down) else inner.relu_().square_()
-    parts = F.grouped_mm(inner, down.widened(x.dtype).mT, offs=ends)[order.argsort()].view(tokens, top, -1)
-    return torch.bmm(routes.shares[:, None], parts.float())[:, 0].to(x.dtype)
+    order, counts = routes.experts.flatten().argsort(), routes.experts.flatten().bincount(minlength=up.shape[0])
+
+    def product(rows: Tensor, stack: Stack | Panels, gated: bool) -> Tensor:
+        if isinstance(stack, Panels):
+            return stack(rows, None, "silu" if gated else None, gated, counts=counts.tolist())
+        weight = stack.weight
+        if stack.scales is not None:
+            weight = (weight.float() * stack.scales.view(len(weight), -1, 1)).to(x.dtype)
+        result = F.grouped_mm(rows, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+        return gate_torch(result, gelu=False) if gated else result
+
+    inner = product(x.index_select(0, order // top), up, _gated(up, down))
+    parts = product(inner if _gated(up, down) else inner.relu_().square_(), down, False).float()
+    places = order.argsort().view(tokens, top)
+    return F.embedding_bag(places, parts, mode="sum", per_sample_weights=routes.shares).to(x.dtype)
 
 
-def _gated(up: Stack, down: Stack) -> bool:
-    return up.weight.shape[1] == 2 * down.weight.shape[2]
+def _gated(up: Stack | Panels, down: Stack | Panels) -> bool:
+    return up.shape[1] == 2 * down.shape[2]
 
 
 def _tile(pairs_an_expert: float, dtype: torch.dtype) -> Tile:

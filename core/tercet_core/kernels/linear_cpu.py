@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from numba import carray
 from torch import Tensor
 
+from tercet_core.devices import runs_triton
 from tercet_core.kernels.launch import Kernel, arguments, shares
 from tercet_core.kernels.linear import Norm
 from tercet_core.kernels.vectors import (
@@ -49,6 +50,7 @@ _CALL = arguments(
 class Panels:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         """`weight` is [outputs, inputs], or [experts, outputs, inputs]."""
+        self.shape = weight.shape
         self._outputs, self._inputs = weight.shape[-2:]
         # Most checkpoints hold 16-bit numbers. At that size they take half the time to read, and are widened in a
         # register: inputs, products and sums are all float32.
@@ -66,6 +68,10 @@ class Panels:
             len(self._bias),
         )
 
+    @staticmethod
+    def take(weight: Tensor) -> bool:
+        return weight.is_cpu and weight.dtype == torch.float32 and not runs_triton(weight.device)
+
     def __call__(
         self,
         x: Tensor,
@@ -73,7 +79,7 @@ class Panels:
         activation: str | None = None,
         gated: bool = False,
         residual: Tensor | None = None,
-        counts: np.ndarray | None = None,
+        counts: list[int] | None = None,
     ) -> Tensor:
         """activation(norm(x) @ weight.T + bias), added in place to any `residual`.
 
@@ -116,10 +122,10 @@ def _cut(weight: Tensor) -> Tensor:
     return halves.unflatten(-2, (-1, NARROW)).movedim((-4, -2), (-2, -1)).contiguous()
 
 
-def _blocks(counts: np.ndarray, most: int) -> Tensor:
+def _blocks(counts: list[int], most: int) -> Tensor:
     """[blocks, 3]: each one's expert, first row and number of rows."""
     blocks, start = [], 0
-    for expert, count in enumerate(counts.tolist()):
+    for expert, count in enumerate(counts):
         if count:
             even = -(-count // (-(-count // most) * SUMS)) * SUMS
             blocks += [(expert, start + done, min(even, count - done)) for done in range(0, count, even)]
@@ -129,7 +135,7 @@ def _blocks(counts: np.ndarray, most: int) -> Tensor:
 
 @functools.lru_cache(64)
 def _dense_blocks(rows: int, most: int) -> Tensor:
-    return _blocks(np.array([rows]), most)
+    return _blocks([rows], most)
 
 
 @inner

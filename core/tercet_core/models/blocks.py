@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tercet_common.errors import StartError
-from tercet_core.devices import runs_triton
 from tercet_core.kernels import fp8
 from tercet_core.kernels.linear import Norm, is_thin, thin_linear
 from tercet_core.kernels.linear_cpu import CURVES, Panels, packed_bfloat16
@@ -36,13 +35,12 @@ class Linear:
         self._bias, self._scales, self._weight = bias, None, weight.new_empty(0)
         self._panels: Panels | None = None
         self._packed: Callable[[Tensor], Tensor] | None = None
-        on_cpu = weight.is_cpu and not runs_triton(weight.device)
         if in_fp8 and fp8.fits(weight):
             self._weight, self._scales = fp8.quantise(weight)
             self._packed = partial(fp8.product, weight=self._weight, scales=self._scales, bias=bias)
-        elif on_cpu and weight.dtype == torch.float32:
+        elif Panels.take(weight):
             self._panels = Panels(weight, bias)
-        elif on_cpu and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        elif weight.is_cpu and weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
             self._packed = packed_bfloat16(weight, bias)
         else:
             self._weight = weight.contiguous()

@@ -8,6 +8,7 @@ from torch import Tensor
 from tercet_common.errors import StartError
 from tercet_core.kernels import fp8
 from tercet_core.kernels.experts import Routes, Stack, mix, route
+from tercet_core.kernels.linear_cpu import Panels
 from tercet_core.kernels.pointwise import rms_norm
 from tercet_core.models.blocks import Linear
 from tercet_core.models.decoder import MLP, DenseMLP, Traits, load_norm
@@ -66,7 +67,7 @@ class RoutedMLP:
         return self._experts.add_to(x, normed, route(self._router(normed), *self._routing))
 
 
-def _stacks(weights: Weights, count: int, hidden: int, inner: Size, ups: list[str]) -> tuple[Stack, Stack]:
+def _stacks(weights: Weights, count: int, hidden: int, inner: Size, ups: list[str]) -> list[Stack | Panels]:
     """The projections `ups` as one, then down, from any of the three ways to store them."""
     names, wide = [f"{'_'.join(ups)}_proj", "down_proj"], len(ups) * inner
     if weights.has("0.up_proj.weight"):  # expert by expert
@@ -81,9 +82,11 @@ def _stacks(weights: Weights, count: int, hidden: int, inner: Size, ups: list[st
     if weights.in_fp8:
         weights.kept_in_fp8(*names)
 
-    def stack(weight: Tensor) -> Stack:
+    def stack(weight: Tensor) -> Stack | Panels:
+        if Panels.take(weight) and not weights.in_fp8:
+            return Panels(weight)
         lines = weight.flatten(0, -2).contiguous()
         lines, scales = fp8.quantise(lines) if weights.in_fp8 else (lines, None)
         return Stack(lines.unflatten(0, (count, -1)), scales)
 
-    return stack(up), stack(down)
+    return [stack(up), stack(down)]
