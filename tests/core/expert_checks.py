@@ -29,6 +29,11 @@ def test_ties_and_rows_that_are_not_finite_still_name_different_experts(biases):
         assert len(set(row) & set(range(12))) == 5
 
 
+def widened(stack):
+    scales = 1 if stack.scales is None else stack.scales.view(len(stack.weight), -1, 1)
+    return stack.weight.double() * scales
+
+
 def plainly(x, routes, gated, up, down):
     out = torch.zeros_like(x, dtype=torch.float64)
     for expert in range(len(up)):
@@ -56,7 +61,7 @@ def test_the_mixture_equals_a_sum_over_all_experts(dtype, tokens, count, top, in
         weight = torch.randn(shape).div_(shape[2] ** 0.5).to(dtype)
         codes, scales = fp8.quantise_torch(weight.flatten(0, 1))
         stacks.append(Stack(codes.view(shape), scales) if in_fp8 else Stack(weight))
-    wanted = plainly(x, routes, gated, *(stack.widened(torch.float64) for stack in stacks))
+    wanted = plainly(x, routes, gated, *map(widened, stacks))
     assert_close(experts.mix_torch(x, routes, *stacks), wanted)
 
     routes = Routes(routes.experts.to(DEVICE, torch.int32), routes.shares.to(DEVICE))

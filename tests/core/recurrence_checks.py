@@ -1,4 +1,4 @@
-"""The Triton kernels and their torch forms, against the equations taken a token at a time in float64.
+"""The kernels for a GPU and for a CPU, against the equations taken a token at a time in float64.
 test_kernels.py runs this file, on a GPU or else in Triton's interpreter."""
 
 import numpy as np
@@ -10,7 +10,8 @@ from tercet_core.batch import Batch, Carry, Chunk, Run, Token
 from tercet_core.devices import runs_triton
 from tercet_core.kernels.gated_norm import gated_norm, gated_norm_torch
 from tercet_core.kernels.linear import Norm
-from tercet_core.kernels.recurrence import Rule, StatePool, StateShape, TorchRecurrence
+from tercet_core.kernels.recurrence import Rule, StatePool, StateShape
+from tercet_core.kernels.recurrence_cpu import CpuRecurrence
 from tercet_core.kernels.recurrence_triton import TritonRecurrence
 from tercet_core.pages import PAGE
 from tests.support.requests import request
@@ -112,7 +113,7 @@ def test_rows_forks_and_chunks_in_one_step_follow_the_equations(shape, dtype):
     bounds = torch.tensor([int((layout.runs[:, Run.COUNT] == 1).sum()), len(listed)], dtype=torch.int32)
     run_of = F.pad(torch.from_numpy(layout.tokens[:, Token.RUN]), (0, PADDING))
     for device, arrays, form in [
-        ("cpu", (listed, table, parents), TorchRecurrence),
+        ("cpu", (listed, table, parents), CpuRecurrence),
         (DEVICE, (listed, bounds, run_of, table, parents), TritonRecurrence),
     ]:
         # The pool's own type is of no account.
