@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from tercet_core.kernels import experts, fp8
 from tercet_core.kernels.experts import Routes, Stack
+from tercet_core.kernels.linear_cpu import Panels
 from tests.core.kernel_checks import DEVICE, DTYPES, assert_close, seeded  # noqa: F401 (a fixture)
 
 
@@ -63,6 +64,7 @@ def test_the_mixture_equals_a_sum_over_all_experts(dtype, tokens, count, top, in
         stacks.append(Stack(codes.view(shape), scales) if in_fp8 else Stack(weight))
     wanted = plainly(x, routes, gated, *map(widened, stacks))
     assert_close(experts.mix_torch(x, routes, *stacks), wanted)
+    assert_close(experts.mix_torch(x.float(), routes, *(Panels(widened(stack).float()) for stack in stacks)), wanted)
 
     routes = Routes(routes.experts.to(DEVICE, torch.int32), routes.shares.to(DEVICE))
     stacks = [Stack(*(part.to(DEVICE) for part in stack if part is not None)) for stack in stacks]

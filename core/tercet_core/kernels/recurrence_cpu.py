@@ -14,7 +14,7 @@ from torch import Tensor
 from tercet_core.batch import Run
 from tercet_core.kernels.launch import Kernel, arguments, shares
 from tercet_core.kernels.recurrence import Rule, StatePool
-from tercet_core.kernels.vectors import NARROW, copy, inner, load, pointer, scratch, spread, store, total, zeros
+from tercet_core.kernels.vectors import NARROW, copy, inner, load, pointer, spread, store, total, zeros
 
 _LINES = 32
 _FORGOTTEN = -40.0  # a logarithm; far below it, products are denormal and slow
