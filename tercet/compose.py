@@ -17,7 +17,7 @@ from tercet_common.settings import Settings
 from tercet_common.vocabulary import Vocabulary, load_tokenizer
 from tercet_core import card
 from tercet_core.devices import runs_triton
-from tercet_core.kernels import attention_cpu
+from tercet_core.kernels.launch import compile_kernels
 from tercet_core.leases import Leases
 from tercet_core.models.family import TowerFamily, VisionFamily, family_of
 from tercet_core.models.vision import Tower
@@ -190,7 +190,7 @@ class _Builder:
         if runs_triton(self._device):
             towers.warm_up(tower, self._family, self._processor)
         else:
-            attention_cpu.kernel()
+            compile_kernels()
         encode = partial(towers.encode, tower, self._tensors.pools["embeddings"])
         return Encoder(site, self._preparers, encode, *self._pace.towers)
 

@@ -13,7 +13,9 @@ from tercet_core.devices import runs_triton, staged, upload
 from tercet_core.kernels import attention_cpu
 from tercet_core.kernels.attention import Attention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
-from tercet_core.kernels.recurrence import Recurrence, StatePool, TorchRecurrence
+from tercet_core.kernels.launch import compile_kernels
+from tercet_core.kernels.recurrence import Recurrence, StatePool
+from tercet_core.kernels.recurrence_cpu import CpuRecurrence
 from tercet_core.kernels.recurrence_triton import TritonRecurrence
 from tercet_core.models.decoder import LanguageModel, Step
 from tercet_core.pages import PAGE
@@ -128,7 +130,7 @@ class Runner:
     def warm_up(self) -> None:
         """Compile the kernels, and capture a graph of each size. Only the padding page is written."""
         if not self.kv.is_cuda:
-            attention_cpu.kernel()
+            compile_kernels()
             return
         for rows in (1, 20, 300):
             batch = Batch()
@@ -174,7 +176,7 @@ class Runner:
         if self._states and runs_triton(self.device):
             recurrence = TritonRecurrence(self._states, runs, bounds, tokens[:, Token.RUN], table, parents)
         elif self._states:
-            recurrence = TorchRecurrence(self._states, runs.view(-1, Run.COLUMNS), table, parents)
+            recurrence = CpuRecurrence(self._states, runs.view(-1, Run.COLUMNS), table, parents)
         return Step(
             ids=torch.addcmul(tokens[:, Token.ID], ids, tokens[:, Token.PENDING]),
             positions=tokens[:, Token.POSITION : Token.POSITION + AXES].T,

@@ -15,7 +15,7 @@ from torch import Tensor
 from tercet_core.batch import Layout, Span, Token, cut_queries
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.fp8 import FP8
-from tercet_core.kernels.launch import Kernel, arguments, compile_kernels, shares
+from tercet_core.kernels.launch import Kernel, arguments, shares
 from tercet_core.kernels.vectors import (
     LOG2_E,
     NARROW,
@@ -218,4 +218,3 @@ def _attend(record: Any) -> None:
 
 
 KERNEL = Kernel(_attend, _CALL, PAGE, list(Token), list(Span))
-kernel = compile_kernels
