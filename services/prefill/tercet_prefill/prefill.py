@@ -49,9 +49,8 @@ class Prefill(Role):
             prompt.image_pages[offer.index] = list(offer.pages)
             prompt.receive(offer.index)
         else:
-            self._site.pull(
-                signal, "embeddings", offer, prompt.image_pages[offer.index], partial(prompt.receive, offer.index)
-            )
+            pages = prompt.image_pages[offer.index]
+            self._site.pull(signal, "embeddings", offer, pages, partial(prompt.receive, offer.index))
 
     def plan(self, batch: Batch) -> None:
         budget = self._budgets[batch.decoding > 0]
