@@ -54,7 +54,7 @@ class Kernel:
     def __init__(self, body: Callable[[Any], None], record: np.dtype, *borrowed: object) -> None:
         """Each thread calls `body` with a pointer to one `record`. `borrowed` are its constants from other files."""
         self._body, self._borrowed = body, borrowed
-        codes = "".join("qf"[record[field].kind == "f"] for field in range(1, len(record)))
+        codes = "".join("qf"[kind == "<f4"] for _, kind in record.descr[1:])
         self._pack = struct.Struct(f"{8 * _HEADER}x{codes}0q").pack
         self.all.append(self)
 

@@ -166,7 +166,8 @@ def exp2(_: Any, vector: Any) -> Any:
     return vector(vector), emit
 
 
-def _row(code: Any, floats: Any, stride: Any, row: int) -> Any:
+def _row(code: Any, matrix: Any, row: int) -> Any:
+    floats, stride = matrix
     return code.gep(floats, [code.mul(stride, stride.type(row))])
 
 
@@ -175,12 +176,12 @@ def transpose(_: Any, target: Any, target_stride: Any, source: Any, source_strid
     """A square of NARROW floats a side."""
 
     def emit(context: Any, code: Any, _: Any, given: Any) -> None:
-        rows = [code.load(_vector_at(code, _row(code, *given[2:], i), NARROW), align=4) for i in range(NARROW)]
+        rows = [code.load(_vector_at(code, _row(code, given[2:], i), NARROW), align=4) for i in range(NARROW)]
         woven, half = [lane // 2 + lane % 2 * NARROW for lane in range(WIDE)], NARROW // 2
         for _ in range(half.bit_length()):  # each round moves one bit of the row's number into the lane's
-            rows = [_pick(code, *rows[i::half], part) for i in range(half) for part in (woven[:NARROW], woven[NARROW:])]
+            rows = [_pick(code, rows[i], rows[i + half], part) for i in range(half) for part in (woven[:NARROW], woven[NARROW:])]
         for i, row in enumerate(rows):
-            code.store(row, _vector_at(code, _row(code, *given[:2], i), NARROW), align=4)
+            code.store(row, _vector_at(code, _row(code, given[:2], i), NARROW), align=4)
 
     return types.none(target, types.intp, source, types.intp), emit
 
@@ -198,8 +199,8 @@ def accumulate(_: Any, count: Any, out: Any, fades: Any, a: Any, b: Any, length:
 
     def emit_rows(code: Any, rows: int, given: Any) -> None:
         out, a, (b, down) = (cgutils.unpack_tuple(code, given[i]) for i in (1, 3, 4))
-        outs = [_vector_at(code, _row(code, *out, i), WIDE) for i in range(rows)]
-        sums, starts = [], [_row(code, *a, i) for i in range(rows)]
+        outs = [_vector_at(code, _row(code, out, i), WIDE) for i in range(rows)]
+        sums, starts = [], [_row(code, a, i) for i in range(rows)]
         for i, at in enumerate(outs):
             start = floats(0.0)
             if fades != types.none:
