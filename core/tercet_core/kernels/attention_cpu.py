@@ -63,8 +63,8 @@ class CpuAttention:
         tiles = cut_queries(spans, layout.tokens, max(_ROWS * heads.kv // heads.queries, 1))
         tiles = tiles[np.argsort(-tiles[:, Span.KEYS], kind="stable")]  # so that the threads end together
         self._tiles = [some for part in (0, 1) if len(some := tiles[tiles[:, Span.PART] == part])]
-        self._out = torch.zeros(len(layout.tokens), heads.queries * heads.size)
-        self._lse = torch.empty(len(layout.tokens), heads.queries)
+        self._out = torch.zeros(len(layout.tokens), heads.queries * heads.size, dtype=torch.float32)
+        self._lse = self._out.new_empty(len(layout.tokens), heads.queries)
         arrays = (layout.tokens.ctypes.data, layout.table.ctypes.data, self._out.data_ptr(), self._lse.data_ptr())
         self._passes = [(some.ctypes.data, len(some), *arrays, *heads) for some in self._tiles]
 
@@ -160,7 +160,7 @@ def _take_keys(call: Any, items: tuple[int, int], first: int, length: int, keys:
         _widen(values + key * width, source + call.size * call.cell_bytes, call.size, call.cell_bytes)
         if key % NARROW == NARROW - 1 or key == count - 1:
             for column in range(0, call.size, NARROW):
-                transpose(keys + column * _KEYS + key // NARROW * NARROW, _KEYS, staged + column, width)
+                transpose((keys + column * _KEYS + key // NARROW * NARROW, _KEYS), (staged + column, width), NARROW)
 
 
 @inner
@@ -191,7 +191,7 @@ def _item(call: Any, item: int, following: int) -> None:
         for top in range(0, rows, SUMS):
             some = min(rows - top, SUMS)
             reach = tokens[token_of[top + some - 1] * _TOKEN_COLUMNS + _REACH]
-            seen, own_queries = min(reach + 1 - first - step, length - step, _KEYS), (queries + top * width, width)
+            seen, own_queries = min(reach + 1 - first - step, length - step, _KEYS), (queries + top * width, width, 1)
             if seen <= 0:
                 continue
             for key in range(0, seen, WIDE):
@@ -201,7 +201,7 @@ def _item(call: Any, item: int, following: int) -> None:
                 fades[row - top] = _weigh(call, own_scores, seen, token_of[row], head_of[row], first + step, state)
             for column in range(0, size, WIDE):
                 result = (results + top * width + column, width)
-                accumulate(some, result, fades, (scores, _SCORES), (values + column, width), seen, None)
+                accumulate(some, result, fades, (scores, _SCORES, 1), (values + column, width), seen, None)
 
     for row in range(rows):
         own = token_of[row] * call.query_heads + head_of[row]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import inspect
 import struct
+import threading
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
@@ -23,13 +24,14 @@ from tercet_core.kernels import vectors
 _parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
-_HEADER = 8  # integers: the counter of items has a cache line to itself
+_COUNTERS = 8  # integers at the start of a record, so that they have a cache line to themselves
+_local = threading.local()
 
 
 def arguments(integers: str, floats: str = "") -> np.dtype:
     """A kernel's record of arguments, from their names. Arrays are given by address."""
-    fields = [(name, np.int64) for name in integers.split()] + [(name, np.float32) for name in floats.split()]
-    return np.dtype([("header", np.int64, _HEADER), ("threads", np.int64), *fields])
+    fields = [(name, np.int64) for name in ("threads", "rooms", "room", *integers.split())]
+    return np.dtype([("counters", np.int64, _COUNTERS), *fields, *((name, np.float32) for name in floats.split())])
 
 
 @intrinsic
@@ -43,9 +45,15 @@ def shares(record: Any, items: int) -> Iterator[tuple[int, int]]:
     header = vectors.pointer(record, np.int64)
     item = _claim(header)
     while item < items:
-        following = _claim(header) if item + header[_HEADER] < items else item
+        following = _claim(header) if item + header[_COUNTERS] < items else item
         yield item, following if following < items else item
         item = _claim(header) if following == item else following
+
+
+@vectors.inner
+def own_room(record: Any, call: Any) -> Any:
+    """The floats that the call has asked for each thread. A stack would be too small for them."""
+    return vectors.pointer(call.rooms, np.float32) + _claim(vectors.pointer(record, np.int64) + 1) * call.room
 
 
 class Kernel:
@@ -55,7 +63,7 @@ class Kernel:
         """Each thread calls `body` with a pointer to one `record`. `borrowed` are its constants from other files."""
         self._body, self._borrowed = body, borrowed
         codes = "".join("qf"[kind == "<f4"] for _, kind in record.descr[1:])
-        self._pack = struct.Struct(f"{8 * _HEADER}x{codes}0q").pack
+        self._pack = struct.Struct(f"{8 * _COUNTERS}x{codes}0q").pack
         self.all.append(self)
 
     @functools.cached_property
@@ -69,10 +77,12 @@ class Kernel:
         except RuntimeError as error:
             raise StartError(f"Numba failed ({error}). Set NUMBA_CACHE_DIR to a folder that can be written.") from error
 
-    def __call__(self, *values: float, alone: bool = False) -> None:
+    def __call__(self, *values: float, room: int = 0, alone: bool = False) -> None:
         """`alone` is for work that is done before another thread would have begun."""
         threads = 1 if alone else torch.get_num_threads()
-        record = array("q", self._pack(threads, *values))
+        if getattr(_local, "floats", -1) < threads * room:
+            _local.floats, _local.rooms = threads * room, torch.empty(threads * room, dtype=torch.float32)
+        record = array("q", self._pack(threads, _local.rooms.data_ptr(), room, *values))
         _parallel(self.compiled.address, record.buffer_info()[0], threads, 0)
 
 

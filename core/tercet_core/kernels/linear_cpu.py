@@ -17,7 +17,7 @@ from numba import carray
 from torch import Tensor
 
 from tercet_core.devices import runs_triton
-from tercet_core.kernels.launch import Kernel, arguments, shares
+from tercet_core.kernels.launch import Kernel, arguments, own_room, shares
 from tercet_core.kernels.linear import Norm
 from tercet_core.kernels.vectors import (
     LOG2_E,
@@ -36,12 +36,14 @@ from tercet_core.kernels.vectors import (
     scratch,
     spread,
     store,
+    transpose,
 )
 
 _TANH = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)
 CURVES = {"silu": (1.0, 0.0), "quick_gelu": (1.702, 0.0), "gelu_new": _TANH, "gelu_pytorch_tanh": _TANH}
 """The activations that are x * sigmoid(a * x + b * x ** 3), with their a and b."""
 _BLOCK_FLOATS = 1 << 16  # of inputs, which should stay in a core's own cache
+_TILE = 8  # SUMS, up to a power of two
 _CALL = arguments(
     "weight halved bias inputs outputs panels blocks block_count most_rows x stride norm out gated adds", "eps a b"
 )
@@ -59,6 +61,7 @@ class Panels:
         self._weight = _cut(halves if halved else weight)
         self._bias = _cut(weight.new_zeros(self._outputs, 1) if bias is None else bias[:, None])
         self._most_rows = max(_BLOCK_FLOATS // self._inputs // SUMS, 4) * SUMS
+        self._room = (self._most_rows // SUMS + 1) * _TILE * (self._inputs + -self._inputs % NARROW)
         self._own = (
             self._weight.data_ptr(),
             halved,
@@ -104,6 +107,7 @@ class Panels:
             *self._own,
             *(blocks.data_ptr(), blocks.shape[0], self._most_rows, x.data_ptr(), x.stride(0), scales, out.data_ptr()),
             *(gated, residual is not None, eps, *(CURVES[activation] if activation else (0.0, 0.0))),
+            room=self._room,
         )
         return out
 
@@ -139,17 +143,23 @@ def _dense_blocks(rows: int, most: int) -> Tensor:
 
 
 @inner
-def _take_rows(call: Any, block: Any, rows: Any, stride: int) -> None:
-    """Copy a block's inputs, normed, and follow them with zeros up to a whole tile."""
+def _take_rows(call: Any, block: Any, tiles: Any, width: int) -> None:
+    """Copy a block's inputs, normed. Each tile of SUMS rows becomes [width, _TILE], so that it is read in order."""
+    staged = tiles + call.most_rows // SUMS * width * _TILE
+    for place in range(
+        block[2] * width, _TILE * width if block[2] > 1 else 0
+    ):  # what was there may be slow to multiply
+        staged[place] = 0
     for row in range(block[2]):
-        target = rows + row * stride
+        target = staged + row % SUMS * width
         copy(target, pointer(call.x, np.float32) + (block[1] + row) * call.stride, call.inputs)
         if call.norm:
             scale = inverse_rms(target, call.inputs, call.eps)
             for column in range(call.inputs):
                 target[column] *= scale * pointer(call.norm, np.float32)[column]
-    for place in range(block[2] * stride, (block[2] + -block[2] % SUMS) * stride if block[2] > 1 else 0):
-        rows[place] = 0
+        if row % SUMS == SUMS - 1 or row == block[2] - 1:
+            for column in range(0, width, NARROW):
+                transpose((tiles + (row // SUMS * width + column) * _TILE, NARROW), (staged + column, width), _TILE)
 
 
 @inner
@@ -186,18 +196,18 @@ def _panel(call: Any, item: int, line: int) -> int:
 
 def _project(record: Any) -> None:
     call = carray(record, 1, _CALL)[0]
-    stride = (call.inputs // 16 + 1 | 1) * 16  # an odd number of cache lines, so that rows do not evict each other
-    sums, rows, taken = scratch(SUMS * WIDE), scratch(call.most_rows * stride), -1
+    width = call.inputs + -call.inputs % NARROW
+    sums, tiles, taken = scratch(SUMS * WIDE), own_room(record, call), -1
     line = WIDE * (2 if call.halved else 4)  # a panel's bytes for one input
     for item, following in shares(record, call.block_count * call.panels):
         block, panel = pointer(call.blocks, np.int64) + item // call.panels * 3, item % call.panels
         if taken != item // call.panels:
             taken = item // call.panels
-            _take_rows(call, block, rows, stride)
+            _take_rows(call, block, tiles, width)
         own, ahead = _panel(call, item, line), _panel(call, following, line)
         pace = math.ceil(line / math.ceil(block[2] / SUMS))
         for first in range(0, block[2], SUMS):
-            count, tile = min(block[2] - first, SUMS), (rows + first * stride, stride)
+            count, tile = min(block[2] - first, SUMS), (tiles + first // SUMS * width * _TILE, 1, _TILE)
             for row in range(block[1] + first, block[1] + first + count):
                 at = call.out + 4 * (row * (call.outputs >> call.gated) + panel * NARROW)
                 prefetch(at)

@@ -37,7 +37,10 @@ class CpuRecurrence:
     def __call__(self, inputs: Tensor, steps: Tensor, rule: Rule, layer: int) -> Tensor:
         shape, wide, steps = self._pool.shape, inputs.float(), steps.float()
         taps, bias, *of_heads = (None if weight is None else weight.float() for weight in rule)
-        mixed, out = torch.zeros(inputs.shape), torch.zeros(len(inputs), shape.groups * shape.heads * shape.values)
+        mixed, out = (
+            wide.new_zeros(inputs.shape),
+            wide.new_zeros(len(inputs), shape.groups * shape.heads * shape.values),
+        )
         values = (
             *self._own,
             layer,

@@ -1,6 +1,6 @@
 """What a CPU kernel in Numba lacks beside one in Triton: pointers, and vectors that stay in registers.
 
-A pointer has [] and + with an integer. Vectors have +, -, * and /.
+A pointer has [] and + with an integer. Vectors have +, -, * and /. A matrix is a pointer and the stride of its rows.
 """
 
 import math
@@ -57,7 +57,7 @@ scratch, zeros = _on_the_stack(cleared=False), _on_the_stack(cleared=True)
 def _prefetch(code: Any, address: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
     function = cgutils.get_or_insert_function(code.module, kind, "llvm.prefetch.p0")
-    code.call(function, [code.inttoptr(address, cgutils.voidptr_t), _INT(0), _INT(3), _INT(1)])  # data, to read
+    code.call(function, [code.inttoptr(address, cgutils.voidptr_t), _INT(0), _INT(2), _INT(1)])  # data, to read
 
 
 @intrinsic
@@ -171,34 +171,39 @@ def _row(code: Any, matrix: Any, row: int) -> Any:
     return code.gep(floats, [code.mul(stride, stride.type(row))])
 
 
-@intrinsic
-def transpose(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
-    """A square of NARROW floats a side."""
+@intrinsic(prefer_literal=True)
+def transpose(_: Any, target: Any, source: Any, count: Any) -> Any:
+    """Write the columns of `count` rows, a power of two, one after another. The rows of both are NARROW vectors."""
+    half, woven = count.literal_value // 2, [lane // 2 + lane % 2 * NARROW for lane in range(WIDE)]
 
     def emit(context: Any, code: Any, _: Any, given: Any) -> None:
-        rows = [code.load(_vector_at(code, _row(code, given[2:], i), NARROW), align=4) for i in range(NARROW)]
-        woven, half = [lane // 2 + lane % 2 * NARROW for lane in range(WIDE)], NARROW // 2
+        targets, sources = (
+            [_vector_at(code, _row(code, cgutils.unpack_tuple(code, matrix), i), NARROW) for i in range(2 * half)]
+            for matrix in given[:2]
+        )
+        rows = [code.load(at, align=4) for at in sources]
         for _ in range(half.bit_length()):  # each round moves one bit of the row's number into the lane's
-            rows = [_pick(code, rows[i], rows[i + half], part) for i in range(half) for part in (woven[:NARROW], woven[NARROW:])]
-        for i, row in enumerate(rows):
-            code.store(row, _vector_at(code, _row(code, given[:2], i), NARROW), align=4)
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [_pick(code, a, b, lanes) for a, b in pairs for lanes in (woven[:NARROW], woven[NARROW:])]
+        for row, at in zip(rows, targets, strict=True):
+            code.store(row, at, align=4)
 
-    return types.none(target, types.intp, source, types.intp), emit
+    return types.none(target, source, count), emit
 
 
 @intrinsic
 def accumulate(_: Any, count: Any, out: Any, fades: Any, a: Any, b: Any, length: Any, ahead: Any) -> Any:
     """out[i] = out[i] * fades[i] + the sum over j < length of a[i][j] * b[j], for each i < count.
 
-    `out`, `a` and `b` are each a pointer and the stride of its rows. Those of `out` and `b` are WIDE vectors; `b` may
-    hold half floats, as 16-bit integers. With None for `fades`, `out` starts from 0. `count` is rounded up to 1, half
-    of SUMS or SUMS. `ahead` is None, or an address and a stride in bytes: each j prefetches one line.
+    The rows of `out` and `b` are WIDE vectors; `b` may hold half floats, as 16-bit integers. `a` also has the stride of
+    its columns. With None for `fades`, `out` starts from 0. `count`, at most SUMS, is rounded up to 1, half of SUMS or
+    SUMS. `ahead` is None, or an address and a stride in bytes: each j prefetches one line.
     """
     floats = ir.VectorType(_FLOAT, WIDE)
     stored = floats if b[0].dtype == types.float32 else ir.VectorType(ir.HalfType(), WIDE)
 
     def emit_rows(code: Any, rows: int, given: Any) -> None:
-        out, a, (b, down) = (cgutils.unpack_tuple(code, given[i]) for i in (1, 3, 4))
+        out, (*a, along), (b, down) = (cgutils.unpack_tuple(code, given[i]) for i in (1, 3, 4))
         outs = [_vector_at(code, _row(code, out, i), WIDE) for i in range(rows)]
         sums, starts = [], [_row(code, a, i) for i in range(rows)]
         for i, at in enumerate(outs):
@@ -213,7 +218,9 @@ def accumulate(_: Any, count: Any, out: Any, fades: Any, a: Any, b: Any, length:
             vector = code.bitcast(code.gep(b, [code.mul(loop.index, down)]), stored.as_pointer())
             x = code.fpext(code.load(vector, align=2), floats)
             for start, sum_ in zip(starts, sums, strict=True):
-                term = code.fmul(x, _spread(code, code.load(code.gep(start, [loop.index])), WIDE), flags=_FUSED)
+                term = code.fmul(
+                    x, _spread(code, code.load(code.gep(start, [code.mul(loop.index, along)])), WIDE), flags=_FUSED
+                )
                 code.store(code.fadd(code.load(sum_), term, flags=_FUSED), sum_)
         for at, sum_ in zip(outs, sums, strict=True):
             code.store(code.load(sum_), at, align=4)
