@@ -21,7 +21,7 @@ _FORGOTTEN = -40.0  # a logarithm; far below it, products are denormal and slow
 _TOKEN, _COUNT, _FRESH, _SOURCE, _TARGET = map(int, (Run.TOKEN, Run.COUNT, Run.FRESH, Run.SOURCE, Run.TARGET))
 _RUN_COLUMNS = int(Run.COLUMNS)
 _CALL = arguments(
-    """runs run_count table pool shares room groups heads keys values tap_count delta channels input_lines lines
+    """runs run_count table pool shares share_lines groups heads keys values tap_count delta channels input_lines lines
     layer inputs input_stride taps bias steps step_stride rates step_biases skips mixed out"""
 )
 
@@ -65,10 +65,10 @@ def _line(call: Any, pages: int, group: int, line: int) -> Any:
     """One of a group's lines, in the state whose pages start at this place in the table."""
     groups = call.groups // call.shares
     line += (call.layer * groups + group % groups) * call.lines
-    page = pointer(call.table, np.int32)[pages + line // call.room]
+    page = pointer(call.table, np.int32)[pages + line // call.share_lines]
     return (
         pointer(call.pool, np.float32)
-        + ((page * call.shares + group // groups) * call.room + line % call.room) * call.keys
+        + ((page * call.shares + group // groups) * call.share_lines + line % call.share_lines) * call.keys
     )
 
 
