@@ -1,4 +1,4 @@
-"""Each Triton kernel against its torch form, and that against plain arithmetic. test_kernels.py runs this file, on a
+"""Each Triton kernel against its CPU form, and that against plain arithmetic. test_kernels.py runs this file, on a
 GPU or else in Triton's interpreter, which has to be chosen before the kernels are imported."""
 
 import numpy as np
@@ -147,15 +147,15 @@ def test_group_attention_equals_dense_attention_over_each_rows_true_history(dtyp
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_scores_and_masks_equal_their_torch_forms(dtype):
+def test_scores_and_masks_equal_their_cpu_forms(dtype):
     logits, sources = (4 * torch.randn(3, 9000)).to(dtype), torch.tensor([2, 0, 0, 1])
     got = scores.score(logits.to(DEVICE), sources.to(DEVICE), 2, 8990)
-    wanted = scores.score_torch(logits, sources, 2, 8990)
+    wanted = scores.score_on_cpu(logits, sources, 2, 8990)
     assert_close(wanted[0][3, :8990], logits[1].double().log_softmax(0)[:8990])
     assert_close(got[1], wanted[1])
     rows, bits = torch.tensor([3, 1]), torch.randint(-(2**31), 2**31, (2, 282), dtype=torch.int32)
     scores.mask(got[0], rows.to(DEVICE), bits.to(DEVICE))
-    scores.mask_torch(wanted[0], rows, bits)
+    scores.mask_on_cpu(wanted[0], rows, bits)
     assert_close(got[0], wanted[0])
     allowed = [bool(bits[0, token // 32].item() >> token % 32 & 1) for token in range(8990)]
     assert wanted[0][3, :8990].isfinite().tolist() == allowed
@@ -169,13 +169,13 @@ def test_the_best_candidates_are_those_of_a_full_sort():
     assert (rows * 1024 + tokens).equal(wanted.indices)
 
 
-def test_a_draw_equals_its_torch_form_and_stays_in_the_nucleus():
+def test_a_draw_equals_its_cpu_form_and_stays_in_the_nucleus():
     cases = [(0, 1, -np.inf), (1, 1, -np.inf), (0.7, 0.5, -np.inf), (2, 0.9, 3), (1, 1e-9, -np.inf), (1e-5, 1, 0)] * 4
     values, knobs = 3 * torch.randn(len(cases), 70 * scores.BLOCK), torch.tensor(cases, dtype=torch.float32)
     values[:, 200:700] = -torch.inf
     values[:2, 8500] = values[:2, 900] = 14.0  # greedy takes the first of a tie
     keys = torch.randint(-(2**31), 2**31, (len(cases), 3), dtype=torch.int32)
-    wanted = sampling.draw_torch(values, knobs, keys)
+    wanted = sampling.draw_on_cpu(values, knobs, keys)
     assert sampling.draw(values.to(DEVICE), knobs.to(DEVICE), keys.to(DEVICE)).tolist() == wanted.tolist()
     for row, token, (temperature, top_p, floor) in zip(values, wanted, cases, strict=True):
         assert row[token] > floor
@@ -189,7 +189,7 @@ def test_a_draw_from_nothing_ends_with_a_score_that_is_not_finite():
     values = torch.tensor([[-torch.inf], [torch.nan]]).repeat(2, 256)
     knobs, keys = torch.tensor([[t, 0.5, -np.inf] for t in (0, 0, 1, 1)]), torch.zeros(4, 3, dtype=torch.int32)
     for tokens in (
-        sampling.draw_torch(values, knobs, keys),
+        sampling.draw_on_cpu(values, knobs, keys),
         sampling.draw(*(t.to(DEVICE) for t in (values, knobs, keys))),
     ):
         assert not values[range(4), tokens.cpu()].isfinite().any()

@@ -34,6 +34,12 @@ def arguments(integers: str, floats: str = "") -> np.dtype:
     return np.dtype([("counters", np.int64, _COUNTERS), *fields, *((name, np.float32) for name in floats.split())])
 
 
+def address(tensor: torch.Tensor, dtype: torch.dtype) -> int:
+    """A kernel takes the type and the layout on trust."""
+    assert tensor.dtype == dtype and tensor.is_contiguous()
+    return tensor.data_ptr()
+
+
 @intrinsic
 def _claim(_: Any, counter: Any) -> Any:
     return types.int64(counter), lambda _, code, __, at: code.atomic_rmw("add", at[0], ir.IntType(64)(1), "monotonic")

@@ -17,7 +17,7 @@ from numba import carray
 from torch import Tensor
 
 from tercet_core.devices import runs_triton
-from tercet_core.kernels.launch import Kernel, arguments, own_room, shares
+from tercet_core.kernels.launch import Kernel, address, arguments, own_room, shares
 from tercet_core.kernels.linear import Norm
 from tercet_core.kernels.vectors import (
     LOG2_E,
@@ -102,7 +102,7 @@ class Panels:
             (rows, width),
         )
         blocks = _dense_blocks(rows, self._most_rows) if counts is None else _blocks(counts, self._most_rows)
-        scales, eps = (norm.weight.data_ptr(), norm.eps) if norm else (0, 0.0)
+        scales, eps = (address(norm.weight, torch.float32), norm.eps) if norm else (0, 0.0)
         KERNEL(
             *self._own,
             *(blocks.data_ptr(), blocks.shape[0], self._most_rows, x.data_ptr(), x.stride(0), scales, out.data_ptr()),

@@ -12,7 +12,7 @@ from numba import carray
 from torch import Tensor
 
 from tercet_core.batch import Run
-from tercet_core.kernels.launch import Kernel, arguments, shares
+from tercet_core.kernels.launch import Kernel, address, arguments, shares
 from tercet_core.kernels.recurrence import Rule, StatePool
 from tercet_core.kernels.vectors import NARROW, copy, inner, load, pointer, spread, store, total, zeros
 
@@ -31,7 +31,7 @@ class CpuRecurrence:
         listed, shape = runs.numpy(), pool.shape
         self._pool, self._table, self._runs = pool, table, listed[listed[:, Run.COUNT] > 0]
         self._runs[:, Run.SOURCE] += self._runs[:, Run.FORK] * parents.numpy()[self._runs[:, Run.TOKEN]]
-        arrays = (self._runs.ctypes.data, len(self._runs), table.data_ptr(), pool.lines.data_ptr())
+        arrays = (self._runs.ctypes.data, len(self._runs), address(table, torch.int32), pool.lines.data_ptr())
         self._own = (*arrays, *pool.lines.shape[1:3], *shape, shape.channels, shape.input_lines, shape.lines)
 
     def __call__(self, inputs: Tensor, steps: Tensor, rule: Rule, layer: int) -> Tensor:

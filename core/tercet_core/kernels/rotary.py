@@ -10,6 +10,7 @@ from torch import Tensor
 from tercet_core.devices import runs_triton
 from tercet_core.kernels import fp8, rotary_cpu
 from tercet_core.kernels.chain import await_inputs, chained
+from tercet_core.kernels.launch import address
 from tercet_core.kernels.pointwise import rms_norm_torch
 from tercet_core.pages import PAGE
 
@@ -71,15 +72,19 @@ def rotate_in_place(
     qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm | None, store: Store | None
 ) -> Tensor:
     tokens, heads, size = qkv.shape
-    assert qkv.is_contiguous() and (not store or store.slots.dtype == torch.int32)
-    assert not turn or (turn.cos.is_contiguous() and turn.sin.is_contiguous() and turn.cos.shape[0] == tokens)
+    assert not store or store.slots.dtype == torch.int32
+    assert not turn or turn.cos.shape[0] == tokens
     cache = (store.cache.data_ptr(), *store.cache.stride()[:3]) if store else (0, 0, 0, 0)
     rotary_cpu.KERNEL(
-        *(qkv.data_ptr(), tokens, heads, kv_heads, size),
-        *((turn.cos.data_ptr(), turn.sin.data_ptr(), turn.cos.shape[1]) if turn else (0, 0, 0)),
+        *(address(qkv, torch.float32), tokens, heads, kv_heads, size),
+        *(
+            (address(turn.cos, torch.float32), address(turn.sin, torch.float32), turn.cos.shape[1])
+            if turn
+            else (0, 0, 0)
+        ),
         *cache,
         *((store.slots.data_ptr(), store.slots.stride(0)) if store else (0, 0)),
-        *((norm.weight.data_ptr(), norm.eps) if norm else (0, 0.0)),
+        *((address(norm.weight, torch.float32), norm.eps) if norm else (0, 0.0)),
         alone=tokens <= rotary_cpu.TOKENS_AT_ONCE,
     )
     return qkv.narrow(1, 0, heads - kv_heads)

@@ -5,13 +5,14 @@ only in a near tie, whereas with a cumulative sum it would move every boundary. 
 outside the nucleus becomes the floor of another draw.
 """
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tercet_core.devices import runs_triton
+from tercet_core.kernels import selection_cpu
+from tercet_core.kernels.launch import address
 from tercet_core.kernels.scores import BLOCK
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -24,53 +25,17 @@ def draw(scores: Tensor, knobs: Tensor, keys: Tensor) -> Tensor:
     `keys` is [rows, 3] in int32: two words of the choice's seed, and the position.
     """
     if not runs_triton(scores.device):
-        return draw_torch(scores, knobs, keys)
+        return draw_on_cpu(scores, knobs, keys)
     tokens = torch.empty(len(scores), dtype=torch.int64, device=scores.device)
     _draw[(len(scores),)](scores, knobs, keys, tokens, scores.shape[1] // BLOCK, 64, num_warps=16)
     return tokens
 
 
-def draw_torch(scores: Tensor, knobs: Tensor, keys: Tensor, turn: int = 0) -> Tensor:
-    temperature, top_p, floor = knobs.T[:, :, None]
-    sampled = temperature > 0
-    scaled = scores.where(scores > floor, -torch.inf) if floor.isfinite().any() else scores
-    if sampled.any():
-        scaled = scaled / temperature.where(sampled, 1.0)
-    blocks = scaled.view(len(scores), -1, BLOCK)
-    values = peaks = blocks.amax(2)
-    if sampled.any():
-        # Raising what is negligible to -80 keeps exp off its slow path; an empty block still has no mass.
-        masses = peaks + (blocks - peaks.clamp(min=-1e38)[:, :, None]).clamp_(min=-80).exp_().sum(2).log()
-        values = torch.where(sampled, masses + _gumbel_torch(keys, turn << 16, blocks.shape[1]), peaks)
-    block = values.argmax(1)
-    values = blocks[torch.arange(len(scores)), block]
-    if not sampled.any():
-        return block * BLOCK + values.argmax(1)
-    tokens = block * BLOCK + (values + sampled * _gumbel_torch(keys, turn << 16 | 1 << 15, BLOCK)).argmax(1)
-
-    rows = (sampled & (top_p < 1))[:, 0].nonzero()[:, 0]
-    if len(rows):
-        drawn = scores[rows].gather(1, tokens[rows, None])
-        shares = (scaled[rows] - masses[rows].logsumexp(1, keepdim=True)).clamp_(min=-80).exp_()
-        above = shares.mul_(scores[rows] > drawn).sum(1, keepdim=True)
-        outside = (above >= top_p[rows])[:, 0]
-        if outside.any():
-            # The nucleus keeps its mass, which is a larger share of what lies above the new floor.
-            again = torch.cat([temperature[rows], top_p[rows] / above, drawn], dim=1)[outside]
-            rows = rows[outside]
-            tokens[rows] = draw_torch(scores[rows], again, keys[rows], turn + 1)
+def draw_on_cpu(scores: Tensor, knobs: Tensor, keys: Tensor) -> Tensor:
+    (rows, padded), tokens = scores.shape, torch.empty(len(scores), dtype=torch.int64)
+    arrays = (address(knobs, torch.float32), address(keys, torch.int32), tokens.data_ptr())
+    selection_cpu.DRAW(address(scores, torch.float32), rows, padded // BLOCK, BLOCK, *arrays)
     return tokens
-
-
-def _gumbel_torch(keys: Tensor, first: int, count: int) -> Tensor:
-    def mix(x: np.ndarray) -> np.ndarray:
-        x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
-        x = (x ^ x >> 15) * np.uint32(0x046CA68B)
-        return x ^ x >> 16
-
-    low, high, position = keys.numpy().view(np.uint32).T[:, :, None]
-    bits = mix(mix(np.arange(first, first + count, dtype=np.uint32) ^ low) + mix(high + mix(position)))
-    return -(-((torch.from_numpy((bits >> 9).astype(np.float32)) + 0.5) / (1 << 23)).log()).log()
 
 
 @triton.jit

@@ -1,13 +1,13 @@
 """From logits to the float32 scores that a search works on, and the best of them. Nothing here sorts a vocabulary."""
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tercet_core.devices import runs_triton
+from tercet_core.kernels import selection_cpu
+from tercet_core.kernels.launch import address
 
 BLOCK = 128
 """Rows of scores are padded to whole blocks, so that a search can look at blocks first and tokens second."""
@@ -19,7 +19,7 @@ def score(logits: Tensor, sources: Tensor, plain: int, vocabulary: int) -> tuple
     Rows from `plain` on become log-probabilities. Ids past the vocabulary count in the sum, then get minus infinity.
     """
     if not runs_triton(logits.device):
-        return score_torch(logits, sources, plain, vocabulary)
+        return score_on_cpu(logits, sources, plain, vocabulary)
     width = logits.shape[1]
     scores = torch.empty(len(sources), triton.cdiv(width, BLOCK) * BLOCK, dtype=torch.float32, device=logits.device)
     lse = scores.new_empty(len(sources))
@@ -27,14 +27,11 @@ def score(logits: Tensor, sources: Tensor, plain: int, vocabulary: int) -> tuple
     return scores, lse
 
 
-def score_torch(logits: Tensor, sources: Tensor, plain: int, vocabulary: int) -> tuple[Tensor, Tensor]:
-    scores = logits.index_select(0, sources).float()
-    normal = scores.log_softmax(1)
-    lse = scores.amax(1) - normal.amax(1)
-    scores[plain:] = normal[plain:]
-    if spare := -scores.shape[1] % BLOCK:
-        scores = F.pad(scores, (0, spare))
-    scores[:, vocabulary:] = -torch.inf
+def score_on_cpu(logits: Tensor, sources: Tensor, plain: int, vocabulary: int) -> tuple[Tensor, Tensor]:
+    logits, rows, width = logits.float().contiguous(), len(sources), logits.shape[1]
+    scores, lse = logits.new_empty(rows, width + -width % BLOCK), logits.new_empty(rows)
+    given = (logits.data_ptr(), width, address(sources, torch.int64), rows)
+    selection_cpu.SCORE(*given, scores.data_ptr(), scores.shape[1], lse.data_ptr(), plain, vocabulary)
     return scores, lse
 
 
@@ -72,14 +69,13 @@ def _score(
 def mask(scores: Tensor, rows: Tensor, bits: Tensor) -> None:
     """Rule out, in row `rows[i]`, each token whose bit in `bits[i]` (int32 words) is 0."""
     if not runs_triton(scores.device):
-        return mask_torch(scores, rows, bits)
+        return mask_on_cpu(scores, rows, bits)
     _mask[(len(rows), triton.cdiv(bits.shape[1], 128))](scores, rows, bits, scores.shape[1], bits.shape[1], 128)
 
 
-def mask_torch(scores: Tensor, rows: Tensor, bits: Tensor) -> None:
-    banned = np.zeros(scores.shape, np.uint8)
-    banned[rows.numpy(), : bits.shape[1] * 32] = np.unpackbits(~bits.numpy().view(np.uint8), axis=1, bitorder="little")
-    scores.masked_fill_(torch.from_numpy(banned).view(torch.bool), -torch.inf)
+def mask_on_cpu(scores: Tensor, rows: Tensor, bits: Tensor) -> None:
+    given = (address(scores, torch.float32), scores.shape[1], address(rows, torch.int64), len(rows))
+    selection_cpu.MASK(*given, address(bits, torch.int32), bits.shape[1])
 
 
 @triton.jit

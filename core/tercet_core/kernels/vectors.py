@@ -149,6 +149,17 @@ def larger(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def above(_: Any, vector: Any, floor: Any) -> Any:
+    """Minus infinity takes the place of what does not exceed the floor, NaN included."""
+
+    def emit(context: Any, code: Any, _: Any, given: Any) -> Any:
+        exceeds = code.fcmp_ordered(">", given[0], _spread(code, given[1], vector.count))
+        return code.select(exceeds, given[0], given[0].type(-math.inf))
+
+    return vector(vector, types.float32), emit
+
+
+@intrinsic
 def exp2(_: Any, vector: Any) -> Any:
     """Of numbers up to 100, to float32's precision. Under -100 it is 0, so that no product with it is slow to round."""
 
