@@ -43,7 +43,7 @@ def test_under_any_ordering_the_room_is_exceeded_by_one_request_at_most(monkeypa
             if store := getattr(role, "_pixels", None):
                 most.append(sum(file.picture.pixels.nbytes for file in files.get(store, ()) if file.picture))
                 assert most[-1] <= store.bytes <= room + LARGEST_REQUEST
-                assert store.bytes == 0 or host.worker._router_of, "pixels outlive their requests"
+                assert store.bytes == 0 or host.post.router_of, "pixels outlive their requests"
 
     monkeypatch.setattr(pixels, "ROOM", room)
     monkeypatch.setattr(Pixels, "prepare", watched_prepare)

@@ -11,6 +11,7 @@ import pytest
 from tercet_decode.decode import Decode
 from tercet_encoder.encoder import Encoder
 from tercet_prefill.prefill import Prefill
+from tercet_prefill.prompt import Prompt
 from tercet_proto import inference_pb2 as api
 from tercet_proto.inference_pb2_grpc import InferenceStub
 from tercet_router import demand
@@ -139,7 +140,7 @@ def test_only_the_pool_that_stands_still_has_demand_and_two_routers_add_up_to_it
     with contextlib.ExitStack() as stack:
         other = stack.enter_context(another_router(engine))
         for stall, (role, method) in zip(
-            stalls, [(Encoder, "launch"), (Prefill, "_next_chunk"), (Decode, "launch")], strict=True
+            stalls, [(Encoder, "launch"), (Prompt, "next_chunk"), (Decode, "launch")], strict=True
         ):
             stack.callback(stall.undo)
             stall.setattr(role, method, lambda *_: False)

@@ -122,7 +122,6 @@ class Encoder(Role):
             for operations in self._tower:
                 spent += operations
                 if spent >= budget.operations:
-                    self._site.after_device(lambda: None)  # so that the host does not run ahead without bound
                     return True
         except Exception as error:  # such as too little memory for one large image
             self._abandon(error)
