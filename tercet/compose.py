@@ -56,7 +56,7 @@ class _Pace:
 
 
 _GPU = _Pace((8192, 2048), (Budget(4096, 1e14), Budget(1024, 8e12)), 32)
-_CPU = _Pace((1024, 256), (Budget(1, 4e10), Budget(1, 4e10)), 12)
+_CPU = _Pace((1024, 256), (Budget(1, 4e10), Budget(1, 3e10)), 12)
 
 
 def check_model(settings: Settings, folder: Path, sizes: Iterable[int] = ()) -> bool:
