@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 PoolName = Literal["kv", "embeddings"]
 _MOST_READS = 256
+_PLACES = 16 * _MOST_READS  # with those from lost peers
 _POLL_SECONDS = 1e-4
 
 
@@ -70,7 +71,7 @@ class Transfers:
         self._stamps = stamps
         self._rank, self._first_head = rank, first_head
         self._timeout = timeout
-        self._seen_stamps = np.zeros(_MOST_READS, np.uint64)
+        self._seen_stamps = np.zeros(_PLACES, np.uint64)
         self._peers: dict[str, _Owner] = {}
         self._waiting: list[_Read] = []
         self._active: dict[int, _Read] = {}  # by place in _seen_stamps
@@ -114,8 +115,8 @@ class Transfers:
                     del self._agent  # which closes its connections, before the pools can go
                     return
                 order()
-            while self._waiting and len(self._active) < _MOST_READS:
-                place = next(place for place in range(_MOST_READS) if place not in self._active)
+            while self._waiting and self._has_room():
+                place = next(place for place in range(_PLACES) if place not in self._active)
                 self._active[place] = self._waiting.pop(0)
             for place, read in list(self._active.items()):
                 try:
@@ -124,6 +125,12 @@ class Transfers:
                     self._finish(place, TransferError(f"reading from worker {read.peer} failed: {error}"))
                     if (owner := self._peers.get(read.peer)) and (owner.gone or not isinstance(error, TransferError)):
                         self._disconnect(owner)
+
+    def _has_room(self) -> bool:
+        """Reads from a lost peer may never end, so they do not count."""
+        lost = {peer for peer, owner in self._peers.items() if owner.gone}
+        stuck = sum(read.peer in lost for read in self._active.values()) if lost else 0
+        return len(self._active) < min(_MOST_READS + stuck, _PLACES)
 
     def _open(self, name: str) -> pb.Peer:
         # NIXL's Python wrapper fixes the progress thread's delay at 0, which spins a core, so its bindings are used.

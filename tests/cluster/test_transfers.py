@@ -8,6 +8,7 @@ import pytest
 
 from tercet.cluster import transports, trial
 from tercet.cluster.addresses import ANY_PORT
+from tercet_core import transfer
 from tercet_core.transfer import TransferError
 from tercet_proto import workers_pb2 as pb
 from tests.support.harm import until
@@ -30,7 +31,7 @@ def owner(monkeypatch):
         process.join()
 
 
-def test_a_read_from_a_stalled_owner_ends_only_when_nothing_more_can_arrive(owner):
+def test_a_read_from_a_stalled_owner_ends_only_when_nothing_more_can_arrive(owner, monkeypatch):
     process, peer = owner
     pool, transfers = trial._open("reader", 0)
 
@@ -39,6 +40,7 @@ def test_a_read_from_a_stalled_owner_ends_only_when_nothing_more_can_arrive(owne
 
     for trouble, cause in (("late", "took over"), ("forgotten", "is gone"), ("killed", "DISCONNECT")):
         transfers._timeout = 60
+        monkeypatch.setattr(transfer, "_MOST_READS", 2)
         transfers.meet(peer)
         assert read().result(60) == pool.nbytes
         pool[:] = 0
@@ -50,6 +52,7 @@ def test_a_read_from_a_stalled_owner_ends_only_when_nothing_more_can_arrive(owne
             transfers._timeout = 0
         else:
             transfers.forget("owner")
+            monkeypatch.setattr(transfer, "_MOST_READS", 1)  # a lost peer's reads hold up no other's
         assert read("nobody").exception(60) and not stalled.done()
         process.send_signal(signal.SIGKILL if trouble == "killed" else signal.SIGCONT)
         with pytest.raises(TransferError, match=cause):
