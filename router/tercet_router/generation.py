@@ -47,7 +47,7 @@ class Generator:
         self._takes_chats = template is not None or facts.encoder_decoder
         self._prompts = Prompts(settings, facts, tokenizer, template)
         self._jobs = JobBuilder(settings, facts, tokenizer.spellings)
-        self._languages = Languages(tokenizer.pretrained)
+        self._languages = Languages(tokenizer.pretrained, facts.vocabulary)
         tokenizer.vocabulary.widen(facts.vocabulary)
 
     async def model(self) -> api.Model:

@@ -12,22 +12,23 @@ from tercet_proto import workers_pb2 as workers
 
 
 class Languages:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
         """`tokenizer` is transformers'. Its own `src_lang` stays as it is, since all requests share it."""
-        self._tokens: dict[str, int] = getattr(tokenizer, "lang_code_to_id", {})
+        codes: dict[str, int] = getattr(tokenizer, "lang_code_to_id", {})
+        self._tokens = {code: token for code, token in codes.items() if token < vocabulary}
         self._code_first = bool(self._tokens and tokenizer.prefix_tokens)
 
     def apply(self, request: api.GenerateRequest, job: workers.Job) -> None:
-        """The job has its prompt, with the code of the checkpoint's source language."""
+        """The job has its prompt. If special tokens were added, one is the code of the checkpoint's source language."""
         if request.HasField("src_lang"):
             source = self._token(request.src_lang, "src_lang")
-            as_given = request.HasField("add_special_tokens") and not request.add_special_tokens
-            if as_given or request.HasField("prompt_tokens"):
+            tokens, place = job.prompt.tokens, 0 if self._code_first else -1
+            if request.HasField("prompt_tokens") or not tokens or tokens[place] not in self._tokens.values():
                 raise InvalidRequestError(
                     "src_lang needs a text prompt and add_special_tokens. Otherwise, put the code in the prompt.",
                     "src_lang",
                 )
-            job.prompt.tokens[0 if self._code_first else -1] = source
+            tokens[place] = source
         if request.HasField("tgt_lang"):
             target = self._token(request.tgt_lang, "tgt_lang")
             if not self._code_first:

@@ -64,8 +64,8 @@ def test_each_pair_of_languages_equals_transformers_over_grpc_and_http(folder):
         assert client.complete(TEXT, max_tokens=8, tgt_lang="fr_XX", choices=["oui", "non"]).text in ("oui", "non")
 
 
-def refusal(folder, **fields):
-    front = Front(folder, Recorder(encoder_decoder=True, vocabulary=LOGITS_WIDTH))
+def refusal(folder, vocabulary=LOGITS_WIDTH, chat_template=None, **fields):
+    front = Front(folder, Recorder(encoder_decoder=True, vocabulary=vocabulary), chat_template=chat_template)
     with pytest.raises(InvalidRequestError) as refused:
         front.job(**fields)
     return f"{refused.value.field}: {refused.value.message}"
@@ -79,6 +79,18 @@ def test_a_language_that_cannot_be_honoured_is_refused_by_name(folder):
     if type(hf.AutoTokenizer.from_pretrained(folder)) is hf.MBart50Tokenizer:
         both = {"tgt_lang": "fr_XX", "penalties": {"forced_first_token": 5}}
         assert "leave out forced_bos_token_id" in refusal(folder, prompt=TEXT, **both)
+
+
+@pytest.mark.parametrize("text", [TEXT, ""])
+def test_src_lang_never_takes_the_place_of_a_chats_own_token(folder, tmp_path, text):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
+    chat = {"messages": [{"role": "user", "content": [{"text": text}]}]}
+    assert refusal(folder, chat_template=str(template), chat=chat, src_lang="de_DE").startswith("src_lang: ")
+
+
+def test_a_language_that_only_the_tokenizer_knows_reaches_no_worker(folder):
+    code = hf.AutoTokenizer.from_pretrained(folder).lang_code_to_id["ro_RO"]
+    assert refusal(folder, vocabulary=code, prompt=TEXT, tgt_lang="ro_RO").startswith("tgt_lang: ")
 
 
 @pytest.mark.parametrize("field", ["src_lang", "tgt_lang"])
