@@ -169,6 +169,7 @@ class Ticket:
             self._retry("preempted", failed.message)
         elif failed.cause == pb.Failed.OUTGROWN and self._job:
             self._job.prompt.long_rope = True
+            self._job.prompt.ClearField("logprobs")  # they have come, and the long frequencies would give others
             self._job.so_far.extend(failed.so_far)
             self._retry("long_rope", failed.message)
         elif failed.cause == pb.Failed.LOST:

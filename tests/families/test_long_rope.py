@@ -73,3 +73,11 @@ def test_a_streamed_beam_that_crosses_the_edge_has_the_logprobs_and_score_that_i
     expected = reference("phi3").logprobs(asked, tokens)[range(20), tokens]
     assert [entry.logprob for piece in pieces for entry in piece.logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
     assert pieces[-1].score == pytest.approx(expected.mean().item(), abs=1e-3)
+
+
+def test_a_prompts_logprobs_do_not_depend_on_whether_beams_later_cross_the_edge(engine):
+    asked = [request(TEXT[: SHORT_CONTEXT - 2], width=3, max_tokens=most, stops=ENDLESS) for most in (1, 6)]
+    for each in asked:
+        each.prompt_logprobs = 0
+    staying, crossing = ([entry.logprob for entry in engine.generate(each).prompt_logprobs] for each in asked)
+    assert crossing == pytest.approx(staying, abs=1e-4)
