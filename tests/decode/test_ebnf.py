@@ -84,3 +84,8 @@ def test_a_token_budget_holds_in_a_draft():
 def test_rules_of_ones_own_are_timed_however_their_tag_is_spelled():
     tag = json.dumps(tagged('root ::= "a"')["structural_tag"]).replace("grammar", r"gr\u0061mmar")
     assert search("x", structural_tag=tag).has_own_rules
+
+
+def test_a_tag_that_compiles_is_followed_however_deep_it_is():
+    tag = json.dumps(tagged('root ::= "a"')["structural_tag"])[:-1] + f', "note": {"[" * 300}{"]" * 300}}}'
+    assert letters_allowed(search("x", structural_tag=tag).matchers) == [b"a"]

@@ -1,11 +1,11 @@
 """What sampling and beam search share: each row's history, grammar matcher and stop state, which fork together."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import orjson
 
 from tercet_common.errors import InternalError, InvalidRequestError, TercetError
 from tercet_core.logprobs import Alternatives
@@ -148,5 +148,5 @@ class Search:
 
 
 def _unescaped(tag: str) -> str:
-    """JSON may write any letter as an escape."""
-    return tag and orjson.dumps(orjson.loads(tag)).decode()
+    """To search it for names: JSON may write any of their letters as an escape."""
+    return re.sub(r"\\u00([5-7][0-9a-fA-F])", lambda escape: chr(int(escape[1], 16)), tag)
