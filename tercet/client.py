@@ -102,8 +102,13 @@ class Client(_Connection):
             return call.read(self._send(call.rpc, call.request(), call.timeout))
 
     def _pieces(self, call: Call[R]) -> Generator[R, None, None]:
-        with self._streaming(call.request(), call.timeout) as responses:
-            yield from map(call.read, filter(_has_news, responses))
+        request = call.request()  # now, since the caller may add to its messages before it reads a piece
+
+        def pieces() -> Generator[R, None, None]:
+            with self._streaming(request, call.timeout) as responses:
+                yield from map(call.read, filter(_has_news, responses))
+
+        return pieces()
 
     def _all(self, batch: Batch[R]) -> list[R]:
         unsent, replies = enumerate(batch.calls), dict[int, R]()

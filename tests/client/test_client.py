@@ -149,6 +149,14 @@ def test_a_stream_gives_pieces_and_closing_it_cancels_the_request(client, router
     assert router.cancelled.acquire(timeout=10)
 
 
+def test_a_stream_takes_its_conversation_as_it_is_at_the_call(router):
+    history = [{"role": "user", "content": "Hello"}]
+    with tercet.Client(router.address) as client:
+        pieces = client.chat_stream(history)
+        history.append({"role": "assistant", "content": ""})
+        assert list(pieces) and len(router.request.chat.messages) == 1
+
+
 def test_a_reply_with_calls_can_be_added_to_the_conversation(client, router):
     call = api.ToolCall(id="c", name="add", arguments='{"a": 1}')
     router.script = [piece(reasoning="Hm.", tool_calls=[call], finish_reason=api.TOOL_CALLS)]
