@@ -6,10 +6,10 @@ from transformers.activations import ACT2FN
 
 from tercet_common.errors import StartError
 from tercet_core.batch import Batch, Chunk
-from tercet_core.kernels import rotary, rotary_cpu
+from tercet_core.kernels import linear_cpu, rotary, sampling, vectors
 from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.attention_cpu import CpuAttention, dense_attention
-from tercet_core.kernels.launch import Kernel
+from tercet_core.kernels.launch import Kernel, arguments
 from tercet_core.kernels.linear import Norm
 from tercet_core.kernels.linear_cpu import CURVES, Panels
 from tercet_core.kernels.vectors import NARROW
@@ -25,6 +25,17 @@ def test_a_packed_product_is_as_exact_as_float32_whatever_the_checkpoint_held(st
     x, bias = torch.randn(5, 200), torch.randn(96) * size
     wanted = x.double() @ weight.double().T + bias
     assert (Panels(weight, bias)(x) - wanted).norm() < 1e-6 * wanted.norm()
+
+
+@pytest.mark.parametrize("outputs", [1, 33, 64, 101])
+def test_experts_packed_a_slab_at_a_time_equal_their_products_and_one_inexact_slab_keeps_float32(monkeypatch, outputs):
+    monkeypatch.setattr(linear_cpu, "_SLAB_FLOATS", 1)
+    torch.manual_seed(0)
+    weight, x = torch.randn(3, 20, outputs).half().float().mT, torch.randn(3, 4, 20)
+    for error in (0, 2**-12):
+        weight[-1, -1] *= 1 + error
+        got = Panels(weight)(x.flatten(0, 1), counts=[4] * 3)
+        torch.testing.assert_close(got, (x @ weight.mT).flatten(0, 1), atol=1e-5, rtol=0)
 
 
 @pytest.fixture
@@ -87,6 +98,11 @@ def test_rotation_in_place_equals_its_torch_form(tokens, size, turned, normed, s
     torch.testing.assert_close(*results)
 
 
+def test_angles_wider_than_a_head_are_refused_before_anything_is_written():
+    with pytest.raises(AssertionError):
+        rotary.rotate_in_place(torch.zeros(1, 3, 18), 1, rotary.Turn.of(torch.zeros(1, 10)), None, None)
+
+
 def test_long_chunks_beside_beams_equal_dense_causal_attention():
     torch.manual_seed(0)
     heads, batch, nothing = Heads(6, 2, 16), Batch(), np.zeros(0, np.int32)
@@ -119,15 +135,30 @@ def test_dense_attention_equals_torchs_at_any_size(runs, length, heads, size):
     torch.testing.assert_close(dense_attention(q, k, v, length).double(), wanted, atol=5e-4, rtol=0)
 
 
-def build():
-    return Kernel.compiled.func(rotary_cpu.KERNEL)
+def test_an_infinite_score_is_drawn_and_ends_the_search_for_a_nucleus():
+    torch.manual_seed(0)
+    scores = torch.randn(6, 1024)
+    scores[:, 700] = torch.inf
+    knobs = torch.tensor([[temperature, top_p, -torch.inf] for temperature in (0, 1) for top_p in (1, 0.9, 1e-9)])
+    assert sampling.draw(scores, knobs, torch.zeros(6, 3, dtype=torch.int32)).tolist() == [700] * 6
 
 
-def test_a_cached_kernel_is_not_taken_once_a_constant_of_another_file_has_changed(monkeypatch, tmp_path):
+def idle(record):
+    pass
+
+
+def build(*borrowed):
+    kernel = Kernel(idle, arguments(""), *borrowed)
+    Kernel.all.remove(kernel)
+    return kernel.compiled
+
+
+def test_kernels_for_other_constants_or_other_cpus_share_no_file_of_the_cache(monkeypatch, tmp_path):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    assert [build().cache_hits, build().cache_hits] == [0, 1]
-    monkeypatch.setattr(rotary_cpu.KERNEL, "_borrowed", (2 * PAGE,))
-    assert build().cache_hits == 0
+    assert [build(16).cache_hits, build(16).cache_hits, build(32).cache_hits] == [0, 1, 0]
+    monkeypatch.setattr(vectors, "FEATURES", "+another")
+    assert build(16).cache_hits == 0
+    assert len(list(tmp_path.rglob("*.nbi"))) == 3
 
 
 def test_with_no_folder_to_cache_the_kernel_in_the_error_names_the_remedy(monkeypatch):
@@ -143,3 +174,10 @@ def test_with_no_folder_to_cache_the_kernel_in_the_error_names_the_remedy(monkey
 def test_the_kernels_also_hold_on_a_cpu_without_avx512(tmp_path):
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert " passed" in run("-m", "pytest", "-q", __file__, "-k", "equal", **older)
+
+
+def test_a_projection_also_holds_on_a_cpu_that_cannot_widen_half_floats(tmp_path):
+    """A virtual machine's default CPU is often such a one."""
+    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    code = f"import torch, {linear_cpu.__name__} as cpu; print(cpu.Panels(torch.ones(1, 3))(torch.ones(1, 3)).item())"
+    assert run("-c", code, **plain) == "3.0\n"

@@ -16,7 +16,7 @@ def run(*arguments, **environment):
     return done.stdout
 
 
-def test_the_triton_kernels_equal_their_torch_forms():
+def test_the_triton_kernels_equal_their_cpu_forms():
     interpret = "0" if torch.cuda.is_available() else "1"
     assert " passed" in run("-m", "pytest", "-q", *sorted(HERE.glob("*_checks.py")), TRITON_INTERPRET=interpret)
 

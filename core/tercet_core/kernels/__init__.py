@@ -1,1 +1,1 @@
-"""Device operations. Each has a Triton kernel and one batched torch form, which is the CPU path and its oracle."""
+"""Device operations. Each has a Triton kernel, and a form in Numba or torch that is the CPU path and its oracle."""

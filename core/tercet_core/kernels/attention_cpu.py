@@ -48,7 +48,8 @@ _LEAST = np.float32(-1e30)  # finite, so that a part with nothing to see weighs 
 _NO_WINDOW = 1 << 30
 _WIDENED_FP8 = torch.arange(256, dtype=torch.uint8).view(FP8).float().numpy()
 _SLOT, _INDEX, _REACH, _TOKEN_COLUMNS = map(int, (Token.SLOT, Token.INDEX, Token.REACH, Token.COLUMNS))
-_SPAN_COLUMNS = int(Span.COLUMNS)
+_QUERY, _QUERIES, _TABLE, _KEY_COUNT = map(int, (Span.QUERY, Span.QUERIES, Span.TABLE, Span.KEYS))
+_FIRST, _FORK, _PART, _SPAN_COLUMNS = map(int, (Span.FIRST, Span.FORK, Span.PART, Span.COLUMNS))
 _CALL = arguments(
     """tiles tile_count tokens table out lse query_heads kv_heads size queries query_stride
     cache cell_bytes page_stride head_stride token_stride window bias distances""",
@@ -58,7 +59,7 @@ _CALL = arguments(
 
 class CpuAttention:
     def __init__(self, layout: Layout, parents: Tensor, heads: Heads) -> None:
-        spans, self._layout = layout.spans.copy(), layout
+        spans, self._layout = layout.spans.copy(), layout  # kept alive, like the tiles, for their addresses
         spans[:, Span.TABLE] += spans[:, Span.FORK] * parents.numpy()[spans[:, Span.QUERY]]
         tiles = cut_queries(spans, layout.tokens, max(_ROWS * heads.kv // heads.queries, 1))
         tiles = tiles[np.argsort(-tiles[:, Span.KEYS], kind="stable")]  # so that the threads end together
@@ -96,9 +97,9 @@ def dense_attention(queries: Tensor, keys: Tensor, values: Tensor, length: int) 
 def _address(call: Any, item: int, key: int) -> int:
     """Of one of an item's keys, which its value follows. An item is a tile and a KV head."""
     tile = pointer(call.tiles, np.int32) + item // call.kv_heads * _SPAN_COLUMNS
-    slot = pointer(call.table, np.int32)[tile[2] + min(key, tile[3] - 1)]
-    if tile[5] and key >= tile[3] - 1:
-        slot = pointer(call.tokens, np.int32)[tile[0] * _TOKEN_COLUMNS + _SLOT]
+    slot = pointer(call.table, np.int32)[tile[_TABLE] + min(key, tile[_KEY_COUNT] - 1)]
+    if tile[_FORK] and key >= tile[_KEY_COUNT] - 1:
+        slot = pointer(call.tokens, np.int32)[tile[_QUERY] * _TOKEN_COLUMNS + _SLOT]
     cell = slot // PAGE * call.page_stride + item % call.kv_heads * call.head_stride + slot % PAGE * call.token_stride
     return call.cache + cell * call.cell_bytes
 
@@ -145,17 +146,15 @@ def _weigh(call: Any, scores: Any, count: int, token: int, head: int, first: int
 
 
 @inner
-def _take_keys(call: Any, items: tuple[int, int], first: int, length: int, keys: Any, values: Any, width: int) -> None:
-    """Copy one turn's keys, as [size, _KEYS], and values, as [_KEYS, width]. `items` are this one and the next."""
+def _take_keys(call: Any, item: int, then: int, first: int, length: int, keys: Any, values: Any, width: int) -> None:
+    """Copy one turn's keys, as [size, _KEYS], and values, as [_KEYS, width]. `then` is the thread's next item."""
     count, staged = min(length - first, _KEYS), scratch(NARROW * width)
     for key in range(count):
         later = first + key + _AHEAD
-        ahead = (
-            _address(call, items[0], later) if later < length else _address(call, items[1], later - max(length, _AHEAD))
-        )
+        ahead = _address(call, item, later) if later < length else _address(call, then, later - max(length, _AHEAD))
         for line in range(ahead, ahead + 2 * call.size * call.cell_bytes, 64):
             prefetch(line)
-        source = _address(call, items[0], first + key)
+        source = _address(call, item, first + key)
         _widen(staged + key % NARROW * width, source, call.size, call.cell_bytes)
         _widen(values + key * width, source + call.size * call.cell_bytes, call.size, call.cell_bytes)
         if key % NARROW == NARROW - 1 or key == count - 1:
@@ -166,9 +165,9 @@ def _take_keys(call: Any, items: tuple[int, int], first: int, length: int, keys:
 @inner
 def _item(call: Any, item: int, following: int) -> None:
     tile = pointer(call.tiles, np.int32) + item // call.kv_heads * _SPAN_COLUMNS
-    start, length, first, goes_on = tile[0], tile[3], tile[4], tile[6]
+    start, length, first, goes_on = tile[_QUERY], tile[_KEY_COUNT], tile[_FIRST], tile[_PART]
     size, group, tokens = call.size, call.query_heads // call.kv_heads, pointer(call.tokens, np.int32)
-    rows, width = tile[1] * group, size + -size % WIDE
+    rows, width = tile[_QUERIES] * group, size + -size % WIDE
     queries, results = zeros((rows + SUMS) * width), zeros((rows + SUMS) * width)
     keys, values = scratch(width * _KEYS), zeros(_KEYS * width) if size < width else scratch(_KEYS * width)
     scores, fades, states = scratch(SUMS * _SCORES), zeros(SUMS), scratch(rows * WIDE)
@@ -187,7 +186,7 @@ def _item(call: Any, item: int, following: int) -> None:
         copy(results + row * width, out + own * size, size * goes_on)
 
     for step in range(max(earliest - first - call.window + 1, 0), length, _KEYS):
-        _take_keys(call, (item, following), step, length, keys, values, width)
+        _take_keys(call, item, following, step, length, keys, values, width)
         for top in range(0, rows, SUMS):
             some = min(rows - top, SUMS)
             reach = tokens[token_of[top + some - 1] * _TOKEN_COLUMNS + _REACH]
@@ -217,4 +216,4 @@ def _attend(record: Any) -> None:
         _item(call, item, following)
 
 
-KERNEL = Kernel(_attend, _CALL, PAGE, list(Token), list(Span))
+KERNEL = Kernel(_attend, _CALL, PAGE, FP8, list(Token), list(Span))

@@ -24,7 +24,8 @@ from tercet_core.kernels import vectors
 _parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
-_COUNTERS = 8  # integers at the start of a record, so that they have a cache line to themselves
+# A record starts with a cache line of counters, then the number of threads.
+_ITEMS_TAKEN, _ROOMS_TAKEN, _COUNTERS = 0, 1, 8
 _local = threading.local()
 
 
@@ -49,17 +50,19 @@ def _claim(_: Any, counter: Any) -> Any:
 def shares(record: Any, items: int) -> Iterator[tuple[int, int]]:
     """This thread's share of range(items). Each comes with the one to prefetch: its next, or near the end itself."""
     header = vectors.pointer(record, np.int64)
-    item = _claim(header)
+    taken, threads = header + _ITEMS_TAKEN, header[_COUNTERS]
+    item = _claim(taken)
     while item < items:
-        following = _claim(header) if item + header[_COUNTERS] < items else item
+        following = _claim(taken) if item + threads < items else item
         yield item, following if following < items else item
-        item = _claim(header) if following == item else following
+        item = _claim(taken) if following == item else following
 
 
 @vectors.inner
 def own_room(record: Any, call: Any) -> Any:
     """The floats that the call has asked for each thread. A stack would be too small for them."""
-    return vectors.pointer(call.rooms, np.float32) + _claim(vectors.pointer(record, np.int64) + 1) * call.room
+    thread = _claim(vectors.pointer(record, np.int64) + _ROOMS_TAKEN)
+    return vectors.pointer(call.rooms, np.float32) + thread * call.room
 
 
 class Kernel:
@@ -67,24 +70,26 @@ class Kernel:
 
     def __init__(self, body: Callable[[Any], None], record: np.dtype, *borrowed: object) -> None:
         """Each thread calls `body` with a pointer to one `record`. `borrowed` are its constants from other files."""
-        self._body, self._borrowed = body, borrowed
-        codes = "".join("qf"[kind == "<f4"] for _, kind in record.descr[1:])
+        # Numba's cache watches only the body's file, and workers that fill it at once can take each other's entries.
+        # So the body is named after all that its machine code depends on, as it is now, just after the import.
+        sources = [Path(file).read_bytes() for file in (__file__, inspect.getfile(vectors), inspect.getfile(body))]
+        self._body = body
+        self._name = f"{body.__name__}_{zlib.crc32(repr((sources, borrowed, vectors.FEATURES)).encode()):x}"
+        codes = "".join("qf"[field[1] == "<f4"] for field in record.descr[1:])
         self._pack = struct.Struct(f"{8 * _COUNTERS}x{codes}0q").pack
         self.all.append(self)
 
     @functools.cached_property
     def compiled(self) -> Any:
         """The first use on a machine takes a few seconds. Later ones find it in Numba's cache."""
-        # That cache notices a change to the body's file alone, so the body is named after all else that it holds.
-        sources = [Path(file).read_text() for file in (__file__, inspect.getfile(vectors))]
-        self._body.__qualname__ = f"{self._body.__name__}_{zlib.crc32(repr((sources, self._borrowed)).encode()):x}"
+        self._body.__qualname__ = self._name
         try:
             return cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(self._body)
         except RuntimeError as error:
             raise StartError(f"Numba failed ({error}). Set NUMBA_CACHE_DIR to a folder that can be written.") from error
 
     def __call__(self, *values: float, room: int = 0, alone: bool = False) -> None:
-        """`alone` is for work that is done before another thread would have begun."""
+        """`room` is for `own_room`. `alone` is for work that is done before another thread would have begun."""
         threads = 1 if alone else torch.get_num_threads()
         if getattr(_local, "floats", -1) < threads * room:
             _local.floats, _local.rooms = threads * room, torch.empty(threads * room, dtype=torch.float32)

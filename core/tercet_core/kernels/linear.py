@@ -1,6 +1,6 @@
 """A projection of a few rows, which is bound by reading the weight, with what comes before and after it fused in.
 
-Its torch form is the unfused path of `Linear`.
+On a CPU, `linear_cpu` does the same.
 """
 
 from typing import NamedTuple

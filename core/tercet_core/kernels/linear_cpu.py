@@ -20,6 +20,7 @@ from tercet_core.devices import runs_triton
 from tercet_core.kernels.launch import Kernel, address, arguments, own_room, shares
 from tercet_core.kernels.linear import Norm
 from tercet_core.kernels.vectors import (
+    HAS_HALVES,
     LOG2_E,
     NARROW,
     SUMS,
@@ -43,6 +44,8 @@ _TANH = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)
 CURVES = {"silu": (1.0, 0.0), "quick_gelu": (1.702, 0.0), "gelu_new": _TANH, "gelu_pytorch_tanh": _TANH}
 """The activations that are x * sigmoid(a * x + b * x ** 3), with their a and b."""
 _BLOCK_FLOATS = 1 << 16  # of inputs, which should stay in a core's own cache
+_SLAB_FLOATS = 1 << 18  # of a weight, packed at a time: a copy of all the experts would take gigabytes
+_EXPERT, _FIRST_ROW, _ROW_COUNT, _BLOCK_COLUMNS = range(4)
 _TILE = 8  # SUMS, up to a power of two
 _CALL = arguments(
     "weight halved bias inputs outputs panels blocks block_count most_rows x stride norm out gated adds", "eps a b"
@@ -56,20 +59,13 @@ class Panels:
         self._outputs, self._inputs = weight.shape[-2:]
         # Most checkpoints hold 16-bit numbers. At that size they take half the time to read, and are widened in a
         # register: inputs, products and sums are all float32.
-        halves = weight.half()
-        halved = bool(torch.dist(halves, weight) <= weight.norm() * 2**-24)  # less than float32's own rounding
-        self._weight = _cut(halves if halved else weight)
-        self._bias = _cut(weight.new_zeros(self._outputs, 1) if bias is None else bias[:, None])
+        halved = HAS_HALVES and _fits_halves(weight)
+        self._weight = _cut(weight, torch.float16 if halved else torch.float32)
+        self._bias = _cut(weight.new_zeros(self._outputs, 1) if bias is None else bias[:, None], torch.float32)
         self._most_rows = max(_BLOCK_FLOATS // self._inputs // SUMS, 4) * SUMS
         self._room = (self._most_rows // SUMS + 1) * _TILE * (self._inputs + -self._inputs % NARROW)
-        self._own = (
-            self._weight.data_ptr(),
-            halved,
-            self._bias.data_ptr(),
-            self._inputs,
-            self._outputs,
-            len(self._bias),
-        )
+        sizes = (self._inputs, self._outputs, len(self._bias))
+        self._own = (self._weight.data_ptr(), halved, self._bias.data_ptr(), *sizes)
 
     @staticmethod
     def take(weight: Tensor) -> bool:
@@ -95,12 +91,7 @@ class Panels:
             x = x.contiguous()
         rows, width = x.shape[0], self._outputs >> gated
         out = x.new_empty(rows, width) if residual is None else residual.contiguous()
-        assert (x.dtype, out.dtype, x.shape[1], out.shape) == (
-            torch.float32,
-            torch.float32,
-            self._inputs,
-            (rows, width),
-        )
+        assert x.dtype == out.dtype == torch.float32 and x.shape[1] == self._inputs and out.shape == (rows, width)
         blocks = _dense_blocks(rows, self._most_rows) if counts is None else _blocks(counts, self._most_rows)
         scales, eps = (address(norm.weight, torch.float32), norm.eps) if norm else (0, 0.0)
         KERNEL(
@@ -118,16 +109,36 @@ def packed_bfloat16(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], T
     return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 
-def _cut(weight: Tensor) -> Tensor:
-    """[..., outputs, inputs] to [..., panels, inputs, 2, NARROW]."""
-    halves = (F.pad(weight, (0, 0, 0, 1)) if weight.shape[-2] % 2 else weight).unflatten(-2, (2, -1))
-    if spare := -halves.shape[-2] % NARROW:
-        halves = F.pad(halves, (0, 0, 0, spare))
-    return halves.unflatten(-2, (-1, NARROW)).movedim((-4, -2), (-2, -1)).contiguous()
+def _slab_panels(weight: Tensor) -> int:
+    return max(_SLAB_FLOATS // weight.shape[-1] // NARROW, 1)
+
+
+def _matrices(weight: Tensor) -> Tensor:
+    return weight if weight.ndim == 3 else weight[None]
+
+
+def _fits_halves(weight: Tensor) -> bool:
+    """Whether they lose less than float32's own rounding."""
+    slabs = (slab for matrix in _matrices(weight) for slab in matrix.split(_slab_panels(weight) * NARROW))
+    return math.hypot(*(float(torch.dist(slab.half(), slab)) for slab in slabs)) <= float(weight.norm()) * 2**-24
+
+
+def _cut(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """[outputs, inputs] or [experts, outputs, inputs] to [all panels, inputs, 2, NARROW]. Zeros fill the last."""
+    (experts, outputs, inputs), step = _matrices(weight).shape, _slab_panels(weight)
+    half = (outputs + 1) // 2
+    panels = weight.new_empty(experts, -(-half // NARROW), inputs, 2, NARROW, dtype=dtype)
+    for matrix, own in zip(_matrices(weight), panels, strict=True):
+        for side, lines in enumerate((matrix[:half], matrix[half:])):
+            for first in range(0, len(own), step):
+                target, slab = own[first : first + step, :, side], lines[first * NARROW : (first + step) * NARROW]
+                slab = F.pad(slab.to(dtype), (0, 0, 0, len(target) * NARROW - len(slab)))
+                target.copy_(slab.unflatten(0, (-1, NARROW)).mT)
+    return panels.flatten(0, 1)
 
 
 def _blocks(counts: list[int], most: int) -> Tensor:
-    """[blocks, 3]: each one's expert, first row and number of rows."""
+    """[blocks, _BLOCK_COLUMNS]: each one's expert, first row and number of rows."""
     blocks, start = [], 0
     for expert, count in enumerate(counts):
         if count:
@@ -145,19 +156,17 @@ def _dense_blocks(rows: int, most: int) -> Tensor:
 @inner
 def _take_rows(call: Any, block: Any, tiles: Any, width: int) -> None:
     """Copy a block's inputs, normed. Each tile of SUMS rows becomes [width, _TILE], so that it is read in order."""
-    staged = tiles + call.most_rows // SUMS * width * _TILE
-    for place in range(
-        block[2] * width, _TILE * width if block[2] > 1 else 0
-    ):  # what was there may be slow to multiply
-        staged[place] = 0
-    for row in range(block[2]):
+    staged, rows = tiles + call.most_rows // SUMS * width * _TILE, block[_ROW_COUNT]
+    for place in range(rows * width, _TILE * width if rows > 1 else 0):
+        staged[place] = 0  # what was there may be slow to multiply
+    for row in range(rows):
         target = staged + row % SUMS * width
-        copy(target, pointer(call.x, np.float32) + (block[1] + row) * call.stride, call.inputs)
+        copy(target, pointer(call.x, np.float32) + (block[_FIRST_ROW] + row) * call.stride, call.inputs)
         if call.norm:
             scale = inverse_rms(target, call.inputs, call.eps)
             for column in range(call.inputs):
                 target[column] *= scale * pointer(call.norm, np.float32)[column]
-        if row % SUMS == SUMS - 1 or row == block[2] - 1:
+        if row % SUMS == SUMS - 1 or row == rows - 1:
             for column in range(0, width, NARROW):
                 transpose((tiles + (row // SUMS * width + column) * _TILE, NARROW), (staged + column, width), _TILE)
 
@@ -178,19 +187,19 @@ def _finish(call: Any, sums: Any, count: int, panel: int, first_row: int) -> Non
             if call.gated:
                 x = x * load(own + NARROW, NARROW)
             target = pointer(call.out, np.float32) + (first_row + row) * width + column
-            room = min(half - panel * NARROW, width - column)
-            if room >= NARROW:
+            lanes = min(half - panel * NARROW, width - column)
+            if lanes >= NARROW:
                 store(target, x + load(target, NARROW) if call.adds else x)
             else:
                 store(own, x)
-                for lane in range(room):
+                for lane in range(lanes):
                     target[lane] = own[lane] + target[lane] if call.adds else own[lane]
 
 
 @inner
 def _panel(call: Any, item: int, line: int) -> int:
     """The address of an item's weights. An item is a block and a panel."""
-    expert = pointer(call.blocks, np.int64)[item // call.panels * 3]
+    expert = pointer(call.blocks, np.int64)[item // call.panels * _BLOCK_COLUMNS + _EXPERT]
     return call.weight + (expert * call.panels + item % call.panels) * call.inputs * line
 
 
@@ -200,25 +209,25 @@ def _project(record: Any) -> None:
     sums, tiles, taken = scratch(SUMS * WIDE), own_room(record, call), -1
     line = WIDE * (2 if call.halved else 4)  # a panel's bytes for one input
     for item, following in shares(record, call.block_count * call.panels):
-        block, panel = pointer(call.blocks, np.int64) + item // call.panels * 3, item % call.panels
+        block, panel = pointer(call.blocks, np.int64) + item // call.panels * _BLOCK_COLUMNS, item % call.panels
         if taken != item // call.panels:
             taken = item // call.panels
             _take_rows(call, block, tiles, width)
         own, ahead = _panel(call, item, line), _panel(call, following, line)
-        pace = math.ceil(line / math.ceil(block[2] / SUMS))
-        for first in range(0, block[2], SUMS):
-            count, tile = min(block[2] - first, SUMS), (tiles + first // SUMS * width * _TILE, 1, _TILE)
-            for row in range(block[1] + first, block[1] + first + count):
+        top, rows = block[_FIRST_ROW], block[_ROW_COUNT]
+        pace = math.ceil(line / math.ceil(rows / SUMS))  # in bytes for each input of each tile
+        for first in range(0, rows, SUMS):
+            count, tile = min(rows - first, SUMS), (tiles + first // SUMS * width * _TILE, 1, _TILE)
+            for row in range(top + first, top + first + count):
                 at = call.out + 4 * (row * (call.outputs >> call.gated) + panel * NARROW)
                 prefetch(at)
                 prefetch(at + 2 * call.outputs * (1 - call.gated))
-            if call.halved:
-                accumulate(count, (sums, WIDE), None, tile, (pointer(own, np.uint16), WIDE), call.inputs, (ahead, pace))
+            result, fetched = (sums, WIDE), (ahead, pace)
+            if HAS_HALVES and call.halved:
+                accumulate(count, result, None, tile, (pointer(own, np.uint16), WIDE), call.inputs, fetched)
             else:
-                accumulate(
-                    count, (sums, WIDE), None, tile, (pointer(own, np.float32), WIDE), call.inputs, (ahead, pace)
-                )
-            _finish(call, sums, count, panel, block[1] + first)
+                accumulate(count, result, None, tile, (pointer(own, np.float32), WIDE), call.inputs, fetched)
+            _finish(call, sums, count, panel, top + first)
             ahead += pace * call.inputs
 
 

@@ -22,7 +22,7 @@ _TOKEN, _COUNT, _FRESH, _SOURCE, _TARGET = map(int, (Run.TOKEN, Run.COUNT, Run.F
 _RUN_COLUMNS = int(Run.COLUMNS)
 _CALL = arguments(
     """runs run_count table pool shares share_lines groups heads keys values tap_count delta channels input_lines lines
-    layer inputs input_stride taps bias steps step_stride rates step_biases skips mixed out"""
+    layer inputs input_stride steps step_stride taps bias rates step_biases skips mixed out"""
 )
 
 
@@ -36,28 +36,15 @@ class CpuRecurrence:
 
     def __call__(self, inputs: Tensor, steps: Tensor, rule: Rule, layer: int) -> Tensor:
         shape, wide, steps = self._pool.shape, inputs.float(), steps.float()
-        taps, bias, *of_heads = (None if weight is None else weight.float() for weight in rule)
-        mixed, out = (
-            wide.new_zeros(inputs.shape),
-            wide.new_zeros(len(inputs), shape.groups * shape.heads * shape.values),
-        )
-        values = (
-            *self._own,
-            layer,
-            wide.data_ptr(),
-            wide.stride(0),
-            *map(_address, (taps, bias, steps)),
-            steps.stride(0),
-        )
-        values += tuple(map(_address, (*of_heads, mixed, out)))
+        weights = [None if weight is None else weight.float() for weight in rule]
+        mixed = wide.new_zeros(inputs.shape)
+        out = wide.new_zeros(len(inputs), shape.groups * shape.heads * shape.values)
+        whole = (0 if tensor is None else address(tensor, torch.float32) for tensor in (*weights, mixed, out))
+        values = (*self._own, layer, wide.data_ptr(), wide.stride(0), steps.data_ptr(), steps.stride(0), *whole)
         _CONVOLVE(*values)
         F.silu(mixed, inplace=True)
         _ADVANCE(*values)
         return out.to(inputs.dtype)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 @inner
@@ -66,10 +53,8 @@ def _line(call: Any, pages: int, group: int, line: int) -> Any:
     groups = call.groups // call.shares
     line += (call.layer * groups + group % groups) * call.lines
     page = pointer(call.table, np.int32)[pages + line // call.share_lines]
-    return (
-        pointer(call.pool, np.float32)
-        + ((page * call.shares + group // groups) * call.share_lines + line % call.share_lines) * call.keys
-    )
+    share = page * call.shares + group // groups
+    return pointer(call.pool, np.float32) + (share * call.share_lines + line % call.share_lines) * call.keys
 
 
 @inner

@@ -73,16 +73,12 @@ def rotate_in_place(
 ) -> Tensor:
     tokens, heads, size = qkv.shape
     assert not store or store.slots.dtype == torch.int32
-    assert not turn or turn.cos.shape[0] == tokens
-    cache = (store.cache.data_ptr(), *store.cache.stride()[:3]) if store else (0, 0, 0, 0)
+    rows, turned = turn.cos.shape if turn else (tokens, 0)
+    assert rows == tokens and turned <= size
     rotary_cpu.KERNEL(
         *(address(qkv, torch.float32), tokens, heads, kv_heads, size),
-        *(
-            (address(turn.cos, torch.float32), address(turn.sin, torch.float32), turn.cos.shape[1])
-            if turn
-            else (0, 0, 0)
-        ),
-        *cache,
+        *((address(turn.cos, torch.float32), address(turn.sin, torch.float32), turned) if turn else (0, 0, 0)),
+        *((store.cache.data_ptr(), *store.cache.stride()[:3]) if store else (0, 0, 0, 0)),
         *((store.slots.data_ptr(), store.slots.stride(0)) if store else (0, 0)),
         *((address(norm.weight, torch.float32), norm.eps) if norm else (0, 0.0)),
         alone=tokens <= rotary_cpu.TOKENS_AT_ONCE,

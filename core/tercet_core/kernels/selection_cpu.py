@@ -92,7 +92,8 @@ def _race(call: Any, scores: Any, temperature: Any, floor: Any, low: int, high: 
             masses, rate = spread(0, NARROW), spread(scale * LOG2_E, NARROW)
             for place in range(0, call.block, NARROW):
                 masses = masses + exp2((above(load(own + place, NARROW), floor) - spread(peak, NARROW)) * rate)
-            value += np.log(total(masses))
+            mass = total(masses)
+            value += np.log(mass) if mass > 1 else 0  # it is NaN if the peak is infinite
             whole = max(whole, value) + np.log1p(np.exp(-abs(whole - value)))
             value += _gumbel(low, high, turn << 16 | block)
         if value > lead:
@@ -112,14 +113,15 @@ def _draw(record: Any) -> None:
         scores = pointer(call.scores, np.float32) + row * call.blocks * call.block
         knobs, keys = pointer(call.knobs, np.float32) + 3 * row, pointer(call.keys, np.uint32) + 3 * row
         low, high, turn = np.int64(keys[0]), _mix(np.int64(keys[1]) + _mix(np.int64(keys[2])) & _WORD), 0
-        token, whole = _race(call, scores, knobs[0], knobs[2], low, high, turn)
-        while knobs[0] > 0 and knobs[1] < 1:
+        temperature, top_p, floor = knobs[0], knobs[1], knobs[2]
+        token, whole = _race(call, scores, temperature, floor, low, high, turn)
+        outside = temperature > 0 and top_p < 1 and whole > _LEAST
+        while outside:
             # One pass weighs what lies above the token, and draws from it in case that fills the nucleus.
             turn += 1
-            other, mass = _race(call, scores, knobs[0], scores[token], low, high, turn)
-            if mass <= _LEAST or whole <= _LEAST or np.exp(mass - whole) < knobs[1]:
-                break
-            token = other
+            other, mass = _race(call, scores, temperature, scores[token], low, high, turn)
+            outside = mass > _LEAST and np.exp(mass - whole) >= top_p
+            token = other if outside else token
         pointer(call.tokens, np.int64)[row] = token
 
 

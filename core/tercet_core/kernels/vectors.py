@@ -5,6 +5,7 @@ A pointer has [] and + with an integer. Vectors have +, -, * and /. A matrix is 
 
 import math
 import operator
+import platform
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -16,7 +17,11 @@ from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-NARROW, SUMS = (16, 8) if "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()) else (8, 6)
+FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+"""Of the CPU that Numba compiles for."""
+HAS_HALVES = "+f16c" in FEATURES or platform.machine() == "aarch64"
+"""Whether an instruction widens half floats. Without one LLVM calls a routine that Numba does not link."""
+NARROW, SUMS = (16, 8) if "+avx512f" in FEATURES else (8, 6)
 """The lanes of one register, and how many WIDE vectors of sums fit the registers."""
 WIDE = 2 * NARROW
 LOG2_E = np.float32(math.log2(math.e))
@@ -214,34 +219,32 @@ def accumulate(_: Any, count: Any, out: Any, fades: Any, a: Any, b: Any, length:
     stored = floats if b[0].dtype == types.float32 else ir.VectorType(ir.HalfType(), WIDE)
 
     def emit_rows(code: Any, rows: int, given: Any) -> None:
-        out, (*a, along), (b, down) = (cgutils.unpack_tuple(code, given[i]) for i in (1, 3, 4))
+        _, out, factors, a, b, length, lines = given
+        out, (*a, along), (b, down) = (cgutils.unpack_tuple(code, matrix) for matrix in (out, a, b))
         outs = [_vector_at(code, _row(code, out, i), WIDE) for i in range(rows)]
         sums, starts = [], [_row(code, a, i) for i in range(rows)]
         for i, at in enumerate(outs):
             start = floats(0.0)
             if fades != types.none:
-                start = code.fmul(code.load(at, align=4), _spread(code, code.load(code.gep(given[2], [_INT(i)])), WIDE))
+                start = code.fmul(code.load(at, align=4), _spread(code, code.load(code.gep(factors, [_INT(i)])), WIDE))
             sums.append(cgutils.alloca_once_value(code, start))
-        with cgutils.for_range(code, given[5]) as loop:
+        with cgutils.for_range(code, length) as loop:
             if ahead != types.none:
-                first, stride = cgutils.unpack_tuple(code, given[6])
+                first, stride = cgutils.unpack_tuple(code, lines)
                 _prefetch(code, code.add(first, code.mul(loop.index, stride)))
             vector = code.bitcast(code.gep(b, [code.mul(loop.index, down)]), stored.as_pointer())
             x = code.fpext(code.load(vector, align=2), floats)
             for start, sum_ in zip(starts, sums, strict=True):
-                term = code.fmul(
-                    x, _spread(code, code.load(code.gep(start, [code.mul(loop.index, along)])), WIDE), flags=_FUSED
-                )
+                number = code.load(code.gep(start, [code.mul(loop.index, along)]))
+                term = code.fmul(x, _spread(code, number, WIDE), flags=_FUSED)
                 code.store(code.fadd(code.load(sum_), term, flags=_FUSED), sum_)
         for at, sum_ in zip(outs, sums, strict=True):
             code.store(code.load(sum_), at, align=4)
 
     def emit(context: Any, code: Any, _: Any, given: Any) -> None:
         for below, rows in pairwise((0, 1, SUMS // 2, SUMS)):
-            above, within = (
-                code.icmp_signed(sign, given[0], given[0].type(n)) for sign, n in ((">", below), ("<=", rows))
-            )
-            with code.if_then(code.and_(above, within)):
+            more = code.icmp_signed(">", given[0], given[0].type(below))
+            with code.if_then(code.and_(more, code.icmp_signed("<=", given[0], given[0].type(rows)))):
                 emit_rows(code, rows, given)
 
     return types.none(types.intp, out, fades, a, b, types.intp, ahead), emit
