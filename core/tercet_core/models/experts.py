@@ -83,9 +83,9 @@ def _stacks(weights: Weights, count: int, hidden: int, inner: Size, ups: list[st
         weights.kept_in_fp8(*names)
 
     def stack(weight: Tensor) -> Stack | Panels:
+        if Panels.take(weight) and not weights.in_fp8:
+            return Panels(weight.view(count, -1, weight.shape[-1]))
         lines = weight.flatten(0, -2).contiguous()
-        if Panels.take(lines) and not weights.in_fp8:
-            return Panels(lines.unflatten(0, (count, -1)))
         lines, scales = fp8.quantise(lines) if weights.in_fp8 else (lines, None)
         return Stack(lines.unflatten(0, (count, -1)), scales)
 
