@@ -40,8 +40,8 @@ from tercet_core.kernels.vectors import (
 )
 from tercet_core.pages import PAGE
 
-_ROWS = 192  # of a tile
-_KEYS = 64  # in one turn of the loop
+_TILE_FLOATS = 384 * 64  # of queries, which lie on the stack
+_KEYS = 128  # in one turn of the loop
 _SCORES = _KEYS + NARROW  # the room for a row's, since those out of reach are hidden by whole vectors
 _AHEAD = 16  # keys are asked of the memory this many before their turn
 _LEAST = np.float32(-1e30)  # finite, so that a part with nothing to see weighs nothing rather than NaN
@@ -61,7 +61,9 @@ class CpuAttention:
     def __init__(self, layout: Layout, parents: Tensor, heads: Heads) -> None:
         spans, self._layout = layout.spans.copy(), layout  # kept alive, like the tiles, for their addresses
         spans[:, Span.TABLE] += spans[:, Span.FORK] * parents.numpy()[spans[:, Span.QUERY]]
-        tiles = cut_queries(spans, layout.tokens, max(_ROWS * heads.kv // heads.queries, 1))
+        enough = len(layout.tokens) * heads.queries // (2 * torch.get_num_threads())  # for two tiles a thread
+        rows = min(max(enough, 4 * SUMS), _TILE_FLOATS // max(heads.size, 64))
+        tiles = cut_queries(spans, layout.tokens, max(rows * heads.kv // heads.queries, 1))
         tiles = tiles[np.argsort(-tiles[:, Span.KEYS], kind="stable")]  # so that the threads end together
         self._tiles = [some for part in (0, 1) if len(some := tiles[tiles[:, Span.PART] == part])]
         self._out = torch.zeros(len(layout.tokens), heads.queries * heads.size, dtype=torch.float32)

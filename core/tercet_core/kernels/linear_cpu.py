@@ -197,38 +197,52 @@ def _finish(call: Any, sums: Any, count: int, panel: int, first_row: int) -> Non
 
 
 @inner
-def _panel(call: Any, item: int, line: int) -> int:
-    """The address of an item's weights. An item is a block and a panel."""
-    expert = pointer(call.blocks, np.int64)[item // call.panels * _BLOCK_COLUMNS + _EXPERT]
-    return call.weight + (expert * call.panels + item % call.panels) * call.inputs * line
+def _weights(call: Any, item: int) -> tuple[int, int]:
+    """The address of an item's panel, and its bytes for one input. An item is a block and a panel."""
+    expert, line = (
+        pointer(call.blocks, np.int64)[item // call.panels * _BLOCK_COLUMNS + _EXPERT],
+        WIDE * 4 >> call.halved,
+    )
+    return call.weight + (expert * call.panels + item % call.panels) * call.inputs * line, line
+
+
+@inner
+def _multiply(call: Any, block: Any, tiles: Any, width: int, sums: Any, item: int, following: int) -> None:
+    (own, line), (ahead, _) = _weights(call, item), _weights(call, following)
+    top, rows, panel = block[_FIRST_ROW], block[_ROW_COUNT], item % call.panels
+    pace = math.ceil(line / math.ceil(rows / SUMS))  # in bytes for each input of each tile
+    for first in range(0, rows, SUMS):
+        count, tile = min(rows - first, SUMS), (tiles + first // SUMS * width * _TILE, 1, _TILE)
+        for row in range(top + first, top + first + count):
+            at = call.out + 4 * (row * (call.outputs >> call.gated) + panel * NARROW)
+            prefetch(at)
+            prefetch(at + 2 * call.outputs * (1 - call.gated))
+        result, fetched = (sums, WIDE), (ahead, pace)
+        if HAS_HALVES and call.halved:
+            accumulate(count, result, None, tile, (pointer(own, np.uint16), WIDE), call.inputs, fetched)
+        else:
+            accumulate(count, result, None, tile, (pointer(own, np.float32), WIDE), call.inputs, fetched)
+        _finish(call, sums, count, panel, top + first)
+        ahead += pace * call.inputs
 
 
 def _project(record: Any) -> None:
     call = carray(record, 1, _CALL)[0]
     width = call.inputs + -call.inputs % NARROW
     sums, tiles, taken = scratch(SUMS * WIDE), own_room(record, call), -1
-    line = WIDE * (2 if call.halved else 4)  # a panel's bytes for one input
-    for item, following in shares(record, call.block_count * call.panels):
-        block, panel = pointer(call.blocks, np.int64) + item // call.panels * _BLOCK_COLUMNS, item % call.panels
-        if taken != item // call.panels:
-            taken = item // call.panels
+    # Early blocks go out whole, and so are copied once. The last go panel by panel, so that the threads end together.
+    whole, others = max(call.block_count - 2 * call.threads, 0), call.panels - 1
+    for share, next_share in shares(record, whole + (call.block_count - whole) * call.panels):
+        first, after = share + min(share, whole) * others, next_share + min(next_share, whole) * others
+        block, last = (
+            pointer(call.blocks, np.int64) + first // call.panels * _BLOCK_COLUMNS,
+            first + (share < whole) * others,
+        )
+        if taken != first // call.panels:
+            taken = first // call.panels
             _take_rows(call, block, tiles, width)
-        own, ahead = _panel(call, item, line), _panel(call, following, line)
-        top, rows = block[_FIRST_ROW], block[_ROW_COUNT]
-        pace = math.ceil(line / math.ceil(rows / SUMS))  # in bytes for each input of each tile
-        for first in range(0, rows, SUMS):
-            count, tile = min(rows - first, SUMS), (tiles + first // SUMS * width * _TILE, 1, _TILE)
-            for row in range(top + first, top + first + count):
-                at = call.out + 4 * (row * (call.outputs >> call.gated) + panel * NARROW)
-                prefetch(at)
-                prefetch(at + 2 * call.outputs * (1 - call.gated))
-            result, fetched = (sums, WIDE), (ahead, pace)
-            if HAS_HALVES and call.halved:
-                accumulate(count, result, None, tile, (pointer(own, np.uint16), WIDE), call.inputs, fetched)
-            else:
-                accumulate(count, result, None, tile, (pointer(own, np.float32), WIDE), call.inputs, fetched)
-            _finish(call, sums, count, panel, top + first)
-            ahead += pace * call.inputs
+        for item in range(first, last + 1):
+            _multiply(call, block, tiles, width, sums, item, item + 1 if item < last else after)
 
 
 KERNEL = Kernel(_project, _CALL)

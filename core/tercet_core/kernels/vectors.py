@@ -27,8 +27,9 @@ WIDE = 2 * NARROW
 LOG2_E = np.float32(math.log2(math.e))
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FUSED = ("contract",)
+_TERMS = [math.log(2) ** power / math.factorial(power) for power in reversed(range(8))]  # Taylor's, from -1/2 to 1/2
 
-inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inner = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """For a function that only kernels call."""
 
 
@@ -172,10 +173,9 @@ def exp2(_: Any, vector: Any) -> Any:
         (x,), floats, ints = given, ir.VectorType(_FLOAT, vector.count), ir.VectorType(_INT, vector.count)
         shift = floats(1.5 * 2**23)  # adding it leaves the nearest whole number in the lowest bits
         whole = code.fadd(x, shift)
-        rest, series = code.fsub(x, code.fsub(whole, shift)), floats(0.0)
-        for power in reversed(range(8)):  # Taylor's, from -1/2 to 1/2
-            term = floats(math.log(2) ** power / math.factorial(power))
-            series = code.fadd(code.fmul(series, rest, flags=_FUSED), term, flags=_FUSED)
+        rest, series = code.fsub(x, code.fsub(whole, shift)), floats(_TERMS[0])
+        for term in _TERMS[1:]:
+            series = code.fadd(code.fmul(series, rest, flags=_FUSED), floats(term), flags=_FUSED)
         scale = code.bitcast(code.shl(code.add(code.bitcast(whole, ints), ints(127)), ints(23)), floats)
         return code.select(code.fcmp_ordered("<", x, floats(-100.0)), floats(0.0), code.fmul(series, scale))
 
