@@ -248,7 +248,8 @@ def test_only_pods_that_can_work_together_share_a_cluster_name(default, settings
         return name
 
     assert name(render(model=MODEL, settings={"max_requests": 5})) == name(default)
-    for change in ({"model": "other"}, {"image": {"tag": "next"}}, {"settings": {"dtype": "float32"}}):
+    settings = [{"settings": {"dtype": "float32"}}, {"settings": {"revision": "v2"}}]
+    for change in ({"model": "other"}, {"image": {"tag": "next"}}, *settings):
         assert name(render(**{"model": MODEL} | change)) != name(default)
 
 

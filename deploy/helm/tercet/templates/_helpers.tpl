@@ -54,7 +54,7 @@ and `settings` its whole --config file.
 {{- $settings := $values.settings | default dict -}}
 
 {{- /* Pods that differ in any of these do not find each other, so an upgrade never pairs old with new. */ -}}
-{{- $shared := pick $settings "dtype" "quantization" "kv_cache_dtype" "load_format" "served_model_name" "max_model_len" -}}
+{{- $shared := pick $settings "revision" "dtype" "quantization" "kv_cache_dtype" "load_format" "served_model_name" "max_model_len" -}}
 {{- $cluster := list (include "tercet.image" .) $values.model $shared | toJson | sha256sum | trunc 12 -}}
 {{- $own := dict
       "model" $values.model
