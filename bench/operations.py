@@ -152,7 +152,7 @@ _MEASURES: dict[str, tuple[Callable[..., Awaitable[Figures]], dict[str, Any]]] =
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("bench.operations", description=__doc__)
     parser.add_argument("measure", choices=_MEASURES)
     for flag in ("--model", "--workers", "--load-format"):
         parser.add_argument(flag, default=argparse.SUPPRESS)
