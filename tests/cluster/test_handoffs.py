@@ -203,7 +203,7 @@ def test_a_deadline_frees_a_request_that_is_still_queued(engine):
 
 @on_engine(SPLIT)
 def test_a_second_turn_reuses_the_prefix_and_decode_pulls_only_what_it_lacks(engine):
-    start, first = received(engine, "d"), prompt(30, 805)
+    start, first = received(engine, "d"), prompt(230, 805)
     assert checked(engine, request(first)).usage.cached_tokens == 0
     cold = received(engine, "d") - start
     assert checked(engine, request(first + prompt(31, 20))).usage.cached_tokens == 800

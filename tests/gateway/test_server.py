@@ -149,6 +149,10 @@ def test_routers_take_turns_and_a_full_or_lost_one_is_passed_over():
         def statuses():
             return {gateway.chat(stream=stream).status for stream in (False, False, True, True)}
 
+        while not (first.requests and second.requests):  # one may not have answered its first health check yet
+            assert gateway.chat().status == 200
+        first.requests.clear()
+        second.requests.clear()
         assert statuses() == {200} and len(first.requests) == len(second.requests) == 2
         first.refusal = Abort(Code.RESOURCE_EXHAUSTED)
         assert statuses() == {200}

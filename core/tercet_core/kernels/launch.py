@@ -36,8 +36,8 @@ def arguments(integers: str, floats: str = "") -> np.dtype:
 
 
 def address(tensor: torch.Tensor, dtype: torch.dtype) -> int:
-    """A kernel takes the type and the layout on trust."""
-    assert tensor.dtype == dtype and tensor.is_contiguous()
+    """A kernel takes the device, the type and the layout on trust."""
+    assert tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous()
     return tensor.data_ptr()
 
 

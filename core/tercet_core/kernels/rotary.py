@@ -46,7 +46,7 @@ def rotate(qkv: Tensor, kv_heads: int, turn: Turn | None, norm: HeadNorm | None,
     """
     if not runs_triton(qkv.device):
         in_float32 = qkv.dtype == torch.float32 and (not store or store.cache.dtype == torch.float32)
-        return (rotate_in_place if in_float32 else rotate_torch)(qkv, kv_heads, turn, norm, store)
+        return (rotate_in_place if qkv.is_cpu and in_float32 else rotate_torch)(qkv, kv_heads, turn, norm, store)
     tokens, heads, size = qkv.shape
     out = qkv.new_empty(tokens, heads - kv_heads, size)
     _rotate[(tokens, triton.cdiv(heads, 16))](
