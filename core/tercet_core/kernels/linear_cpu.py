@@ -29,11 +29,11 @@ from tercet_core.kernels.vectors import (
     copy,
     exp2,
     inner,
-    inverse_rms,
     larger,
     load,
     pointer,
     prefetch,
+    rms_norm,
     scratch,
     spread,
     store,
@@ -163,9 +163,7 @@ def _take_rows(call: Any, block: Any, tiles: Any, width: int) -> None:
         target = staged + row % SUMS * width
         copy(target, pointer(call.x, np.float32) + (block[_FIRST_ROW] + row) * call.stride, call.inputs)
         if call.norm:
-            scale = inverse_rms(target, call.inputs, call.eps)
-            for column in range(call.inputs):
-                target[column] *= scale * pointer(call.norm, np.float32)[column]
+            rms_norm(target, pointer(call.norm, np.float32), call.inputs, call.eps)
         if row % SUMS == SUMS - 1 or row == rows - 1:
             for column in range(0, width, NARROW):
                 transpose((tiles + (row // SUMS * width + column) * _TILE, NARROW), (staged + column, width), _TILE)

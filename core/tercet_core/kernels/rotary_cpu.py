@@ -6,7 +6,7 @@ import numpy as np
 from numba import carray
 
 from tercet_core.kernels.launch import Kernel, arguments, shares
-from tercet_core.kernels.vectors import copy, inner, inverse_rms, pointer, scratch
+from tercet_core.kernels.vectors import copy, inner, pointer, rms_norm, scratch
 from tercet_core.pages import PAGE
 
 TOKENS_AT_ONCE = 16
@@ -24,9 +24,7 @@ def _rotate_token(call: Any, token: int, before: Any) -> None:
     for head in range(first_value):
         x = heads + head * size
         if call.norm:
-            scale = inverse_rms(x, size, call.eps)
-            for column in range(size):
-                x[column] *= scale * pointer(call.norm, np.float32)[head * size + column]
+            rms_norm(x, pointer(call.norm, np.float32) + head * size, size, call.eps)
         copy(before, x + half, half)
         copy(before + half, x, half)
         for column in range(call.turned):

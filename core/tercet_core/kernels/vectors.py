@@ -259,11 +259,14 @@ def copy(target: Any, source: Any, count: int) -> None:
 
 
 @inner
-def inverse_rms(floats: Any, count: int, eps: float) -> Any:
+def rms_norm(floats: Any, weights: Any, count: int, eps: float) -> None:
+    """In place."""
     squares = spread(0, WIDE)
     for place in range(0, count - WIDE + 1, WIDE):
         squares = squares + load(floats + place, WIDE) * load(floats + place, WIDE)
     square = total(squares)
     for place in range(count - count % WIDE, count):
         square += floats[place] * floats[place]
-    return np.float32(1 / np.sqrt(square / count + eps))
+    scale = np.float32(1 / np.sqrt(square / count + eps))
+    for place in range(count):
+        floats[place] *= scale * weights[place]
