@@ -1,7 +1,6 @@
 """However `tercet serve` ends, it leaves nothing behind."""
 
 import contextlib
-import functools
 import ipaddress
 import json
 import os
@@ -28,10 +27,8 @@ class Command:
     def __init__(self, stack, log, *arguments, under=()):
         command = [*under, sys.executable, "-m", "tercet", "serve", "--port", "0", "--grpc-port", "0", *arguments]
         output = stack.enter_context(log.open("w"))
-        heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-        self.process = psutil.Popen(
-            command, stdout=output, stderr=output, start_new_session=True, preexec_fn=heed_ctrl_c
-        )
+        heed_ctrl_c = ["env", "--default-signal=INT"]  # a background job ignores it
+        self.process = psutil.Popen([*heed_ctrl_c, *command], stdout=output, stderr=output, start_new_session=True)
         self.log, self.processes, self.files = log, {self.process}, set()
         stack.callback(self._kill)
 
