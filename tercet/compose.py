@@ -108,11 +108,13 @@ def build_follower(settings: Settings, folder: Path, gpu: int | None, memory_byt
 @contextlib.contextmanager
 def _starting(gpu: int | None, ranks: Ranks | None) -> Iterator[torch.device]:
     device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+    threads = torch.get_num_threads() if gpu is None else 1
+    # Helpers import their libraries meanwhile, and a thread that waits for a core keeps all the others spinning.
+    torch.set_num_threads(max(threads // 2, 1))
     try:
         try:
             if gpu is not None:
                 torch.cuda.set_device(device)
-                torch.set_num_threads(1)
                 torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, in mid-step
             yield device
         except torch.OutOfMemoryError as error:
@@ -122,6 +124,8 @@ def _starting(gpu: int | None, ranks: Ranks | None) -> Iterator[torch.device]:
         if ranks:
             ranks.give_up(error)
         raise
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _pace(settings: Settings, device: torch.device) -> _Pace:

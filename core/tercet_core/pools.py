@@ -1,6 +1,9 @@
 """Sizing and allocating the pools of KV and embedding pages. Each has one more page, for what padding writes."""
 
+import ctypes
 import math
+import mmap
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -17,6 +20,10 @@ _MOST_EMBEDDINGS = 32768
 _LEAST_PAGES, _MOST_PAGES = 16, 1 << 20
 _CPU_BYTES = 2 << 30
 _GPU_RESERVE = 2 << 30  # the CUDA context, graphs, library workspaces and a tower's activations
+_MAPPED_A_TURN = 2 << 20
+_MADV_POPULATE_WRITE = 23
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def embedding_pool(family: TowerFamily, weights: Weights, context: int) -> Tensor:
@@ -48,6 +55,13 @@ def kv_pool(settings: Settings, model: LanguageModel, weights: Weights, context:
         pages = min(pages, max(_CPU_BYTES // page_bytes, 4 * pages_for(context)))
     torch.cuda.empty_cache()
     pool = torch.empty(pages + 1, *model.page_shape, dtype=dtype, device=weights.device)
-    # Host memory is slow at its first touch, so the pages that go out first are touched now and not in a request.
-    pool[: 1 + _CPU_BYTES // page_bytes * pool.is_cpu] = 0
+    pool[0] = 0
     return pool
+
+
+def map_ahead(pool: Tensor) -> Iterator[bool]:
+    """Host memory is slow at its first touch. Each turn maps a little more of the pages that go out first, and changes
+    nothing in them."""
+    end = pool.data_ptr() + min(pool.nbytes, _CPU_BYTES)
+    for start in range(pool.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, end, _MAPPED_A_TURN):
+        yield _madvise(start, min(_MAPPED_A_TURN, end - start), _MADV_POPULATE_WRITE) == 0

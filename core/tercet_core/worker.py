@@ -13,6 +13,7 @@ import torch
 
 from tercet_common.port import Port
 from tercet_core.batch import Batch
+from tercet_core.pools import map_ahead
 from tercet_core.post import Post
 from tercet_core.runner import Runner
 from tercet_core.site import Role, Site
@@ -58,11 +59,12 @@ class Worker:
         wakers = select.poll()
         for waker in (port.fileno(), self._site.alarm):
             wakers.register(waker, select.POLLIN)
+        mapping = map_ahead(self._runner.kv) if self._runner and self._runner.kv.is_cpu else iter(())
         try:
             while post.router_of or not self._draining:
                 port.beat()
                 if not self.step(post):
-                    wakers.poll(_IDLE_MS)
+                    wakers.poll(0 if not post.router_of and next(mapping, False) else _IDLE_MS)
                     with contextlib.suppress(BlockingIOError):
                         os.eventfd_read(self._site.alarm)
             post.report(self._draining)
