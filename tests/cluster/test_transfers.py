@@ -1,7 +1,10 @@
 """Reads over TCP from a process that stands still. Whoever asked for a read reuses its pages once it has ended."""
 
+import contextlib
 import multiprocessing
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -12,14 +15,19 @@ from tercet_core import transfer
 from tercet_core.transfer import TransferError
 from tercet_proto import workers_pb2 as pb
 from tests.support.harm import until
+from tests.support.programs import program, unavailable
 
 OFFER = pb.Offer(pages=range(32), lease=pb.Lease(slot=0, stamp=1))
 
 
-@pytest.fixture
-def owner(monkeypatch):
+@pytest.fixture(autouse=True)
+def _over_tcp(monkeypatch):
     for variable, value in (transports.environment("127.0.0.1", ANY_PORT) | {"UCX_TLS": "^sm,cuda_ipc"}).items():
         monkeypatch.setenv(variable, value)
+
+
+@contextlib.contextmanager
+def owning():
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(target=trial._offer, args=[theirs])
     process.start()
@@ -29,6 +37,12 @@ def owner(monkeypatch):
     finally:
         process.kill()
         process.join()
+
+
+@pytest.fixture
+def owner():
+    with owning() as started:
+        yield started
 
 
 def test_a_read_from_a_stalled_owner_ends_only_when_nothing_more_can_arrive(owner, monkeypatch):
@@ -60,3 +74,29 @@ def test_a_read_from_a_stalled_owner_ends_only_when_nothing_more_can_arrive(owne
         assert bool(pool.all()) == (trouble != "killed")
     transfers.close()
     assert not transfers._peers
+
+
+@pytest.mark.chaos
+def test_a_read_from_a_host_that_has_vanished_ends_by_itself():
+    apart = ["unshare", "--net"]
+    if subprocess.run([*apart, "true"]).returncode:
+        unavailable("Namespaces cannot be made here (it takes root).")
+    command = [*apart, sys.executable, "-c", "from tests.cluster.test_transfers import vanish; vanish()"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def vanish():
+    """The owner's kernel has taken the request, so the reader has nothing to send again: only probes can tell."""
+    subprocess.run([program("ip"), "link", "set", "lo", "up"], check=True)
+    with owning() as (process, peer), contextlib.closing(trial._open("reader", 0)[1]) as transfers:
+        transfers.meet(peer)
+        assert transfers.read("owner", "kv", OFFER, range(32)).result(60)
+        process.suspend()
+        until(lambda: process.status() == psutil.STATUS_STOPPED)
+        stalled = transfers.read("owner", "kv", OFFER, range(32))
+        with pytest.raises(TimeoutError):
+            stalled.result(1)
+        subprocess.run([program("ip"), "link", "set", "lo", "down"], check=True)
+        with pytest.raises(TransferError, match="DISCONNECT"):
+            stalled.result(90)
