@@ -17,7 +17,7 @@ export PATH := $(PATH):$(CURDIR)/.venv/tools/bin
 PROTOC = $(PYTHON) -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) \
 	proto/tercet_proto/*.proto
 
-.PHONY: run test test-gpu test-clients chaos bench lint proto schema
+.PHONY: run test test-gpu rehearse test-clients chaos bench lint proto schema
 
 run: $(INSTALLED)
 	$(PYTHON) -m tercet serve $(MODEL) --workers $(WORKERS) $(ARGS)
@@ -29,6 +29,9 @@ test-gpu: $(INSTALLED)
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA GPU.')"
 	$(PYTHON) -m pytest tests/core tests/gpu tests/engine/test_decoding.py
 	$(PYTHON) -m bench --scale gpu --runs 1 $(ARGS)
+
+rehearse: $(INSTALLED)
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest tests/rehearsal $(ARGS)
 
 test-clients: $(INSTALLED) $(if $(INSTALLED),.venv/clients/installed)
 	$(PYTHON) -m pytest -m clients $(ARGS)

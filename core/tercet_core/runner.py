@@ -22,6 +22,7 @@ from tercet_core.pages import PAGE
 
 # Past the last size a step lasts long enough to hide its launches.
 _GRAPH_SIZES = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 512, 64), *range(512, 1025, 128)]
+_WARM_UP_ROWS = (1, 20, 300)
 
 
 class _Room(NamedTuple):
@@ -132,7 +133,7 @@ class Runner:
         if not self.kv.is_cuda:
             compile_kernels()
             return
-        for rows in (1, 20, 300):
+        for rows in _WARM_UP_ROWS:
             batch = Batch()
             batch.add_group(np.zeros(1, np.int32), np.zeros((rows, 1), np.int32), 0, [0] * rows, forks=False)
             self.model.logits(self.forward(batch))

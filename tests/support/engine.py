@@ -27,10 +27,10 @@ _NEVER_FROZEN = 1e6  # a port kills the process of a frozen worker, which here i
 
 
 @contextlib.contextmanager
-def start_engine(setup):
+def start_engine(setup, gpu=None):
     """On the GPU, if there is one."""
     settings = setup.settings()
-    folder, gpu = Path(settings.model), 0 if torch.cuda.is_available() else None
+    folder, gpu = Path(settings.model), 0 if torch.cuda.is_available() else gpu
     spec = settings.workers or "epd"
     if not check_model(settings, folder):
         spec = spec.replace("e", "")
@@ -40,6 +40,7 @@ def start_engine(setup):
         for _ in range(int(count or 1))
     ]
     with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())  # ranks that load side by side each halve them
         workers = [_build(settings, roles, size, gpu, stack) for roles, size in seats]
         ports = [Port(worker.card, "127.0.0.1", _NEVER_FROZEN) for worker in workers]
         for worker, port in zip(workers, ports, strict=True):
