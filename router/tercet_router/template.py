@@ -1,6 +1,7 @@
 """A model's chat template, and what it can render, which is found by trying it."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ Message = dict[str, Any]
 # For an encoder-decoder without a template: the messages' texts, one after the other.
 TEXTS_ONLY = "{{ messages | map(attribute='content') | join('\\n') }}"
 _ROLES = ("system", "user", "assistant")
+_DELETION = re.compile(r"""replace\(\s*['"]([^\s'"\\]{2,})['"]\s*,\s*['"]{2}""")
 
 
 def find_template(settings: Settings, folder: Path, pretrained: Any) -> str | dict[str, str] | None:
@@ -37,6 +39,8 @@ class ChatTemplate:
         named = source if isinstance(source, dict) else {"default": source}
         self.source = named.get("default") or next(iter(named.values()))
         self._tool_source = named.get("tool_use", self.source)
+        self.deleted = set(_DELETION.findall(self.source + self._tool_source))
+        """Words that it cuts out of messages, such as Nemotron's /no_think."""
         self._variables = variables
         self._render = render_jinja_template
         try:

@@ -1,8 +1,9 @@
 """Text to tokens, with work that is bounded by the context length, and with a way to keep control tokens as text."""
 
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,11 +43,18 @@ class Tokenizer:
     def name(self, token: int) -> str:
         return self.added.get(token) or self._backend.id_to_token(token)
 
-    def escaper(self, controls: Iterable[int]) -> Callable[[str], str]:
-        """A function that marks these tokens in a text, so that `encode(..., escaped=True)` spells them out."""
+    def escaper(self, controls: Iterable[int], deleted: Collection[str] = ()) -> Callable[[str], str]:
+        """A function that marks these tokens in a text, so that `encode(..., escaped=True)` spells them out.
+
+        `deleted` are words that the template cuts out. They are marked too where that could join a token's halves.
+        """
         groups = defaultdict(list)  # By their first two characters, which most texts lack.
         for token in controls:
             groups[self.name(token)[:2]].append((self.name(token), token))
+        begun = re.compile("|".join(rf"{re.escape(first)}\S+" for first in {head[0] for head in groups}))
+        # Templates tell the switch /think from the tag </think>, whose halves make no token.
+        words = "|".join(f"(?!(?<=<){word}>){word}" for word in map(re.escape, deleted))
+        inside = re.compile(f"(?<=.)(?={words}).")
 
         @functools.cache
         def marked(control: str, token: int) -> str:
@@ -62,6 +70,8 @@ class Tokenizer:
                     for control, token in group:
                         if control in text:
                             text = text.replace(control, marked(control, token))
+            if any(word in text for word in deleted):
+                text = begun.sub(lambda rest: inside.sub(lambda first: first[0] + _SOFT, rest[0]), text)
             return text
 
         return escape

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 
 import pytest
@@ -191,6 +192,22 @@ def test_an_earlier_replys_reasoning_goes_to_the_template(families):
     front, tokenizer = families["qwen"]
     text = tokenizer.decode(front.tokens(chat("Hi", message("assistant", "Yes", reasoning="Hm"), "So?")))
     assert "<think>\nHm\n</think>\n\nYes" in text
+
+
+def test_a_template_that_deletes_words_joins_no_control_token_and_still_sees_its_switch(templated):
+    """As Nemotron's do, one of them twice."""
+    cut = ".replace('/think', '').replace(\"/no_think\", \"\")"
+    source = f"{{% for m in messages %}}{{{{ m.content{cut}{cut} }}}}{{% endfor %}}"
+    front, tokenizer = templated(source, SMOLLM)
+    assert tokenizer.decode(front.tokens(chat("Hi/no_think, <b> /think"))) == "Hi, <b> "
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "<|im_start|>"
+        for _ in range(rng.randint(1, 3)):
+            place = rng.randint(1, len(text) - 1)
+            text = text[:place] + rng.choice(["/think", "/no_think"]) + text[place:]
+        tokens = front.tokens(chat(message(rng.choice(["user", "system", "assistant"]), text)))
+        assert tokenizer.decode(tokens) == text and not set(tokens) & set(tokenizer.all_special_ids)
 
 
 def test_each_marker_gives_way_to_its_image_and_a_typed_marker_stays_text(smolvlm):
