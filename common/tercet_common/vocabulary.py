@@ -9,9 +9,9 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level tokenizers write the other bytes as the characters from U+0100 on.
 _TO_LATIN_1 = {256 + place: byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-# These name GPT2Tokenizer, which would split text by GPT-2's pattern instead of their own. So do their twins that were
-# written for code of their own, under types that transformers does not know.
-_MISNAMED = ("phi4_multimodal", "hyperclovax_vision_v2")
+# These name GPT-2's or Qwen2's tokenizer, which would split text by that model's pattern instead of their own. So do
+# their twins that were written for code of their own, under types that transformers does not know.
+_MISNAMED = ("phi4_multimodal", "hyperclovax_vision_v2", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def load_tokenizer(folder: Path) -> Any:

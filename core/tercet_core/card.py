@@ -24,13 +24,15 @@ def max_model_len(settings: Settings, family: Family) -> int:
 def model_facts(
     settings: Settings, folder: Path, family: Family, vocabulary: Vocabulary, eos: int | None
 ) -> pb.ModelFacts:
-    """`eos` is the tokenizer's end token, for a checkpoint that names none."""
+    """`eos` is the tokenizer's end token. It ends a chat's turns, and some checkpoints name only that of documents."""
     generation = family.generation_config(folder)
-    ends = eos if generation.eos_token_id is None else generation.eos_token_id
+    named = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    width = min(len(vocabulary.pieces), family.text.vocab_size)
+    ends = [*named, eos] if eos is not None and eos < width and eos not in named else named
     return pb.ModelFacts(
         max_model_len=max_model_len(settings, family),
-        vocabulary=min(len(vocabulary.pieces), family.text.vocab_size),
-        eos_tokens=[ends] if isinstance(ends, int) else ends,
+        vocabulary=width,
+        eos_tokens=[token for token in ends if token is not None],
         image_marker=family.marker if isinstance(family, VisionFamily) else None,
         video_marker=family.video_marker if isinstance(family, VideoFamily) else None,
         video_wrapper=family.video_wrapper if isinstance(family, VideoFamily) else None,

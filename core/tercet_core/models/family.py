@@ -159,7 +159,7 @@ def family_of(folder: Path) -> Family:
         raise StartError(
             f"The architecture {architecture} is not supported. Use one of: {', '.join(sorted(_FAMILIES))}."
         )
-    if quantisation := stated.get("quantization_config"):
+    if quantisation := stated.get("quantization_config") or quantised.stated_apart(folder):
         quantised.check(quantisation)
     try:
         config = _FAMILIES[architecture].read_config(folder, stated)

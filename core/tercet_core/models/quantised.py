@@ -1,6 +1,8 @@
 """Checkpoints that store weights as 8-bit floats, with a scale for each tensor, row or block."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -12,6 +14,17 @@ SCALES = ("_scale_inv", "_scale")
 """What follows a weight's name in that of its scales. Whatever the names say, both kinds multiply."""
 UNUSED = r".*\.(input_scale(_ub)?|activation_scale|output_scale|[qkv]_scale|kv_scale|prob_scale)$"
 """Scales of inputs and of the KV cache, for rounding that a widened weight has no need of."""
+
+
+def stated_apart(folder: Path) -> dict[str, Any] | None:
+    """NVIDIA's ModelOpt may write a file of its own in place of a `quantization_config`."""
+    if not (file := folder / "hf_quant_config.json").exists():
+        return None
+    try:
+        stated = json.loads(file.read_bytes())["quantization"]
+        return stated | {"quant_method": "modelopt"} if stated["quant_algo"] else None
+    except (KeyError, TypeError, ValueError) as error:
+        raise StartError(f"{file} is not valid: {error!r}") from None
 
 
 def check(stated: Mapping[str, Any]) -> None:
@@ -26,8 +39,9 @@ def check(stated: Mapping[str, Any]) -> None:
         known = method in ("fp8", "fbgemm_fp8") or (method, stated.get("quant_algo")) == ("modelopt", "FP8")
     blocks = [stated.get("weight_block_size"), *(g.get("block_structure") or [g.get("group_size")] for g in groups)]
     if not known or any(side & (side - 1) for block in blocks for side in block or () if side):
+        kind = " ".join(filter(None, (method, stated.get("quant_algo"))))
         raise StartError(
-            f"The checkpoint's quantisation ({method}) is not supported. Use an FP8 or unquantised checkpoint."
+            f"The checkpoint's quantisation ({kind}) is not supported. Use an FP8 or unquantised checkpoint."
         )
 
 
