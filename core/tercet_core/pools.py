@@ -61,7 +61,9 @@ def kv_pool(settings: Settings, model: LanguageModel, weights: Weights, context:
 
 def map_ahead(pool: Tensor) -> Iterator[bool]:
     """Host memory is slow at its first touch. Each turn maps a little more of the pages that go out first, and changes
-    nothing in them."""
+    nothing in them. Before Linux 5.14 it yields False, and a request pays for the pages that it touches first."""
+    if not pool.is_cpu:
+        return
     end = pool.data_ptr() + min(pool.nbytes, _CPU_BYTES)
     for start in range(pool.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, end, _MAPPED_A_TURN):
         yield _madvise(start, min(_MAPPED_A_TURN, end - start), _MADV_POPULATE_WRITE) == 0

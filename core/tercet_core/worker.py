@@ -59,7 +59,7 @@ class Worker:
         wakers = select.poll()
         for waker in (port.fileno(), self._site.alarm):
             wakers.register(waker, select.POLLIN)
-        mapping = map_ahead(self._runner.kv) if self._runner and self._runner.kv.is_cpu else iter(())
+        mapping = map_ahead(self._runner.kv) if self._runner else iter(())
         try:
             while post.router_of or not self._draining:
                 port.beat()

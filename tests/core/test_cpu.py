@@ -1,5 +1,8 @@
+import mmap
+
 import numba
 import numpy as np
+import psutil
 import pytest
 import torch
 from transformers.activations import ACT2FN
@@ -14,6 +17,7 @@ from tercet_core.kernels.linear import Norm
 from tercet_core.kernels.linear_cpu import CURVES, Panels
 from tercet_core.kernels.vectors import NARROW
 from tercet_core.pages import PAGE
+from tercet_core.pools import map_ahead
 from tests.core.test_kernels import run
 
 
@@ -181,3 +185,15 @@ def test_a_projection_also_holds_on_a_cpu_that_cannot_widen_half_floats(tmp_path
     plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     code = f"import torch, {linear_cpu.__name__} as cpu; print(cpu.Panels(torch.ones(1, 3))(torch.ones(1, 3)).item())"
     assert run("-c", code, **plain) == "3.0\n"
+
+
+def test_mapping_a_pool_ahead_brings_in_its_memory_and_keeps_what_it_holds():
+    pool = torch.frombuffer(mmap.mmap(-1, 64 << 20, mmap.MAP_PRIVATE), dtype=torch.uint8)[100:]
+    pool[:5000], pool[-1] = 7, 9
+    assert all(map_ahead(pool))
+    own = next(m for m in psutil.Process().memory_maps(False) if _holds(m.addr, pool.data_ptr()))
+    assert own.rss >= len(pool) and pool.sum() == 7 * 5000 + 9
+
+
+def _holds(addresses, address):
+    return address in range(*(int(end, 16) for end in addresses.split("-")))

@@ -18,6 +18,7 @@ from tercet_common.errors import StartError
 from tercet_core.parallel.collectives import Collectives
 from tercet_core.parallel.ranks import Ranks
 from tercet_core.parallel.shard import join_logits
+from tercet_core.pools import map_ahead
 from tercet_core.runner import Packed, Runner
 from tercet_core.transfer import PoolName, TransferError, Transfers
 from tercet_proto import workers_pb2 as pb
@@ -143,6 +144,9 @@ class Follower:
         """Until rank 0 stops."""
         if self._runner.device.type == "cuda":
             torch.cuda.set_device(self._runner.device)
+        mapping = map_ahead(self._runner.kv)
+        while self._work.empty() and next(mapping, False):
+            pass
         while work := self._work.get():
             work()
         self._transfers.close()
