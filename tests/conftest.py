@@ -16,9 +16,10 @@ os.register_at_fork(before=lambda: _forks.append(True))
 @pytest.fixture(autouse=True)
 def _never_fork():
     """gRPC's threads live in this process, and its fork handlers now and then kill the child before it can exec."""
-    _forks.clear()
     yield
-    assert not _forks, "Start programs without preexec_fn, and multiprocessing with spawn."
+    forked = bool(_forks)
+    _forks.clear()
+    assert not forked, "Start programs without preexec_fn, and multiprocessing with spawn."
 
 
 def _wanted(item):

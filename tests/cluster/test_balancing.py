@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2
 
 from tercet_common import secret
 from tercet_common.errors import UnavailableError
-from tercet_gateway.routers import Routers
+from tercet_gateway.routers import _SERVING, Routers
 from tercet_gateway.rpc import Access
 from tercet_proto import inference_pb2 as api
 from tests.gateway.mock import HANG, Router
@@ -37,6 +37,10 @@ async def ask_until(routers, reached):
         await asyncio.sleep(0.01)
 
 
+def all_serve(routers):
+    return all(router.state == _SERVING for router in routers._known())
+
+
 def test_a_gateway_starts_without_routers_and_follows_those_that_come_and_go(pair):
     (first, second), addresses = pair, []
 
@@ -47,7 +51,7 @@ def test_a_gateway_starts_without_routers_and_follows_those_that_come_and_go(pai
         addresses.append(first.address)
         assert await routers.ready()
         addresses.append(second.address)
-        await ask_until(routers, lambda: second.requests)
+        await ask_until(routers, lambda: all_serve(routers))
         first.reset(), second.reset()
         for _ in range(10):
             await routers.call("Generate", REQUEST)
@@ -64,7 +68,7 @@ def test_long_streams_count_against_their_router(pair):
     slow, quick = pair
 
     async def scenario(routers):
-        await ask_until(routers, lambda: slow.requests and quick.requests)
+        await ask_until(routers, lambda: all_serve(routers))
         slow.reset(), quick.reset()
         slow.script = [HANG]
         with contextlib.ExitStack() as open_streams:

@@ -29,7 +29,8 @@ def chat(cluster, *content, **body):
     messages = body.pop("messages", None) or [
         {"role": "user", "content": [*parts, {"type": "text", "text": content[-1]}]}
     ]
-    with openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none", max_retries=0) as client:
+    plain = openai.DefaultHttpxClient(verify=False)  # loading certificates would take longer than most answers
+    with openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none", max_retries=0, http_client=plain) as client:
         return client.chat.completions.create(model=cluster.model, messages=messages, extra_body=body).choices
 
 

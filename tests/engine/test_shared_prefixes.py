@@ -23,7 +23,7 @@ def test_requests_that_read_a_common_prefix_together_equal_transformers(engine, 
     prompts = [
         starts[number % 2] + rng.integers(0, 500, rest).tolist() for number, rest in enumerate((60, 1, 3, 40, 0))
     ]
-    asked = [request(prompt, max_tokens=24, stops={"ignore_eos": True}) for prompt in prompts]
+    asked = [request(prompt, max_tokens=64, stops={"ignore_eos": True}) for prompt in prompts]
     for each, response in zip(asked, engine.generate_together(asked), strict=True):
         oracle(engine.model).check(each, response.choices)
     assert max(together) == len(prompts)

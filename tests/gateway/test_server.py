@@ -17,9 +17,10 @@ from grpc_health.v1 import health_pb2
 
 import tercet
 from tercet_common.settings import Settings
-from tercet_gateway import endpoint, server
+from tercet_gateway import endpoint, routers, server
 from tercet_proto import inference_pb2 as api
 from tests.gateway.mock import HANG, HELLO, Abort, Router, piece, start_gateway
+from tests.support.harm import until
 
 Code = grpc.StatusCode
 PATHS = {
@@ -143,16 +144,15 @@ def test_health_follows_the_routers(gateway, router):
     assert (gateway.send("/health").status, gateway.send("/live").status) == (503, 200)
 
 
-def test_routers_take_turns_and_a_full_or_lost_one_is_passed_over():
+def test_routers_take_turns_and_a_full_or_lost_one_is_passed_over(monkeypatch):
+    made = []
+    monkeypatch.setattr(server, "Routers", lambda *given: made.append(routers.Routers(*given)) or made[0])
     with Router() as first, Router() as second, start_gateway(first, second) as gateway:
 
         def statuses():
             return {gateway.chat(stream=stream).status for stream in (False, False, True, True)}
 
-        while not (first.requests and second.requests):  # one may not have answered its first health check yet
-            assert gateway.chat().status == 200
-        first.requests.clear()
-        second.requests.clear()
+        until(lambda: made and [each.state for each in [*made[0]._routers.values()]] == [routers._SERVING] * 2)
         assert statuses() == {200} and len(first.requests) == len(second.requests) == 2
         first.refusal = Abort(Code.RESOURCE_EXHAUSTED)
         assert statuses() == {200}

@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -68,8 +69,9 @@ def watched(tmp_path_factory):
         while len(replies) < REQUESTS or not all(prometheus.values('tercet_requests_total{status="OK"}')):
             replies.append(chat(gateways[len(replies) // 2 % 2], len(replies)))
             assert replies[-1].status == 200 and len(replies) < 200
-        for counter in "tercet_requests_total", "tercet_http_requests_total":
-            until(lambda counter=counter: sum(prometheus.values(counter)) >= len(replies))
+            time.sleep(0.1 * (len(replies) >= REQUESTS))
+        twice = time.time() + 2  # a rate needs two scrapes
+        until(lambda: sum(scraped > twice for scraped in prometheus.values("timestamp(up) and up == 1")) == 4)
         yield SimpleNamespace(
             prometheus=prometheus, collector=collector, gateways=gateways, replies=replies, parts=hosts.parts
         )

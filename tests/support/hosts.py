@@ -35,9 +35,9 @@ def http(url, body=None):
 
 
 class Part:
-    def __init__(self, stack, log, arguments, environment, address, ports):
+    def __init__(self, stack, log, arguments, environment, address, ports, port):
         self.log, self.address, self.ports = log, address, ports
-        self.probe_port, self.port = free_port(), free_port()
+        self.probe_port, self.port = port + 1, port
         own = {"node-address": address, "internal-ports": ports[0], "probe-port": self.probe_port}
         own |= {"port": self.port, "grpc-port": self.port}
         flags = [f"--{name}={value}" for name, value in own.items()]
@@ -74,12 +74,13 @@ class Part:
 
 class Hosts:
     def __init__(self, stack, folder, **settings):
-        self.secret, self.ray_port = secrets.token_hex(16), free_port()
+        self.secret = secrets.token_hex(16)
         self.environment = os.environ | {"TERCET_SECRET": self.secret}
         self.parts = []
         self._stack, self._folder, self._numbers = stack, folder, itertools.count(1)
-        # Below the ports that the kernel hands out, and apart from those of another run on this machine.
-        self._first_port = 10000 + os.getpid() % 8 * 2600
+        # Below the ports that the kernel hands out, and apart from those of the other process of this run.
+        process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+        self.ray_port = self._first_port = 10000 + (os.getppid() + process) % 8 * 2600
         self._config = folder / "config.yaml"
         shared = {"ray_address": f"127.0.0.1:{self.ray_port}", "ray_port": self.ray_port}
         self._config.write_text(json.dumps(shared | settings))
@@ -90,5 +91,6 @@ class Hosts:
         address = "127.0.0.1" if command == "head" else f"127.0.0.{number + 1}"
         arguments, log = [command, "--config", self._config, *flags], self._folder / f"{number}-{command}.log"
         ports = range(first, first + INTERNAL_PORTS)
-        self.parts.append(Part(self._stack, log, arguments, self.environment | variables, address, ports))
+        port = self._first_port + 2 * number  # in block 0, which no host has
+        self.parts.append(Part(self._stack, log, arguments, self.environment | variables, address, ports, port))
         return self.parts[-1]

@@ -102,10 +102,10 @@ class Prometheus:
 
 @contextlib.contextmanager
 def start_prometheus(folder, urls, key=None):
-    """It scrapes each URL's /metrics four times a second, and has the alert rules."""
+    """It scrapes each URL's /metrics every 2 s, which is also its timeout, and has the alert rules."""
     targets = {"targets": [url.partition("//")[2] for url in urls], "labels": {"namespace": "test"}}
     job = {"job_name": "tercet", "static_configs": [targets]} | ({"authorization": {"credentials": key}} if key else {})
-    config = {"global": {"scrape_interval": "250ms"}, "scrape_configs": [job]}
+    config = {"global": {"scrape_interval": "2s"}, "scrape_configs": [job]}
     (folder / "prometheus.yaml").write_text(yaml.dump(config | {"rule_files": [str(MONITORING / "alerts.yaml")]}))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
