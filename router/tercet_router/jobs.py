@@ -193,7 +193,7 @@ def _pool_room(request: api.GenerateRequest, job: workers.Job, card: workers.Car
     if card.state_pages:
         states = states_held(rows, job.HasField("beams"))
         pages -= states * card.state_pages
-        pool += f" beside {states} x {card.state_pages * page} for recurrent state"
+        pool += f" beside {states} recurrent states, each as large as {card.state_pages * page} tokens"
         if pages < 0:
             raise InvalidRequestError(
                 f"A prompt of {length} tokens does not fit {pool}. Lower n or the beam width, or shorten the prompt.",

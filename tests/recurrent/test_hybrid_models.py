@@ -105,7 +105,7 @@ def test_a_width_whose_states_can_never_fit_is_refused_and_an_omitted_length_is_
         with pytest.raises(grpc.RpcError) as refusal:
             engine.generate(request(tokens(5), **fields))
         assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
-        assert "1280 tokens (--kv-cache-tokens) beside 14 x 96 for recurrent state" in refusal.value.details()
+        assert "beside 14 recurrent states, each as large as 96 tokens" in refusal.value.details()
     choices = engine.generate(request(tokens(5), n=11, max_tokens=None, stops=ENDLESS)).choices
     assert [len(choice.tokens) for choice in choices] == [(1280 - 32 - 12 * 96) // 11] * 11
 
