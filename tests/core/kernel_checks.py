@@ -12,9 +12,11 @@ from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.attention_cpu import CpuAttention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
 from tercet_core.pages import PAGE
+from tests.support.interpreter import teach_narrow_floats
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-DTYPES = [torch.float32, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float32]
+DTYPES = [torch.float32, torch.bfloat16]
+teach_narrow_floats()
 
 
 @pytest.fixture(autouse=True)
@@ -71,8 +73,7 @@ def test_products_in_fp8_equal_those_of_the_rounded_numbers(dtype):
     rounded, rounded_x = (codes.double() * scales).cpu(), (own_codes.double() * own_scales).cpu()
     assert_close(scales, fp8.quantise_torch(weight)[1])
     assert fp8.quantise(weight.T.contiguous().T.to(DEVICE))[0].float().equal(codes.float())
-    if DEVICE.type == "cuda":  # the interpreter's conversion does not round to the nearest
-        torch.testing.assert_close(rounded, weight.double(), rtol=2**-4, atol=1e-6)
+    torch.testing.assert_close(rounded, weight.double(), rtol=2**-4, atol=1e-6)
     assert_close(fp8.product(x.to(DEVICE), codes, scales, bias.to(DEVICE)), rounded_x @ rounded.T + bias)
     few = x[:5].to(DTYPES[-1])
     wanted = pointwise.gate_torch(few.double() @ rounded.T, gelu=False)

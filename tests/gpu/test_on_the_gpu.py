@@ -73,9 +73,14 @@ def test_float32_equals_transformers(engine, together):
     )
 )
 def test_bfloat16_is_about_as_close_to_float32_as_transformers_own(engine):
-    exact, rounded = oracle(engine.model), Oracle(model_folder(engine.model), torch.bfloat16)
+    exact = oracle(engine.model)
     prompts = [(WIDE, TALL, "side by side") if exact.processor else ("Hello",), (LONG[:500],), (LONG[:20],)]
-    asked = [request(*p, width=w, max_tokens=24, stops=ENDLESS, logprobs=0) for p in prompts for w in (None, 2)]
+    assert_as_close_as_transformers(engine, prompts, 24)
+
+
+def assert_as_close_as_transformers(engine, prompts, tokens):
+    exact, rounded = oracle(engine.model), Oracle(model_folder(engine.model), torch.bfloat16)
+    asked = [request(*p, width=w, max_tokens=tokens, stops=ENDLESS, logprobs=0) for p in prompts for w in (None, 2)]
     ours, theirs = [], []
     for each, response in zip(asked, engine.generate_together(asked), strict=True):
         choice = response.choices[-1]

@@ -9,15 +9,18 @@ import torch
 from tercet_core.batch import Batch
 from tests.engine.test_videos import ask, video
 from tests.families.test_conformance import SETUPS
+from tests.gpu.test_on_the_gpu import assert_as_close_as_transformers
 from tests.rehearsal import pretend_gpu
 from tests.rehearsal.pretend_gpu import DEVICE
 from tests.support.engine import start_engine
 from tests.support.family_models import reference
+from tests.support.interpreter import teach_narrow_floats
 from tests.support.pictures import picture
 from tests.support.requests import request
 from tests.support.served import Setup
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # of lanes that are masked out later
+teach_narrow_floats()
 
 
 @contextlib.contextmanager
@@ -63,6 +66,13 @@ def test_a_family_equals_transformers_across_the_split(model):
         asked.append(ask(video(1, 8), max_tokens=2))
     with rehearsing(model, "e,p,d") as engine:
         check(engine, asked)
+
+
+@pytest.mark.parametrize("model", ["qwen3_vl", "bart", "t5", "qwen3_moe", "nemotron_h", "qwen3_5"])
+def test_a_family_in_bfloat16_is_about_as_close_to_float32_as_in_transformers(model):
+    with rehearsing(model, dtype="bfloat16") as engine:
+        first = (picture(1, 48, 32),) if reference(model).processor else ("Hello",)
+        assert_as_close_as_transformers(engine, [first, (list(range(4, 43)),)], 6)
 
 
 def _captured(action):
