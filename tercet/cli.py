@@ -4,6 +4,7 @@ import inspect
 import itertools
 import json
 import logging
+import os
 import shlex
 import signal
 import sys
@@ -32,6 +33,7 @@ from tercet_common.spec import Shape
 log = logging.getLogger(__name__)
 
 _ROLES = "Any of e (encode), p (prefill) and d (decode), such as pd. A list, such as e,2d, starts several workers."
+_KEY_VARIABLE = "TERCET_API_KEY"
 _METAVARS = {int: "N", int | None: "N", float: "SECONDS", str: "TEXT", str | None: "TEXT", list[str]: "TEXT..."}
 
 
@@ -49,7 +51,7 @@ def serve(config: Path | None, **flags: Any) -> None:
 
 def head(config: Path | None, **flags: Any) -> None:
     """Start the head that other hosts join. It needs no model, and keeps nothing that must outlast it."""
-    _run_part("head", _settings(config, flags, model=""))
+    _run_part("head", _settings(config, flags, needs_model=False))
 
 
 def router(config: Path | None, **flags: Any) -> None:
@@ -72,7 +74,7 @@ def doctor(config: Path | None, **flags: Any) -> None:
     from tercet.doctor import Doctor
 
     faults = 0
-    for topic, (level, text) in Doctor(_settings(config, flags, model="")).findings():
+    for topic, (level, text) in Doctor(_settings(config, flags, needs_model=False)).findings():
         print(f"{level:5}{topic:9}{printable(text)}", flush=True)
         faults += level == "FIX"
     if faults:
@@ -92,12 +94,14 @@ def _run(host: Host, announce: Callable[[], None]) -> None:
         host.wait()
 
 
-def _settings(config: Path | None, flags: dict[str, Any], **defaults: Any) -> Settings:
-    values = defaults | (read_config(config) if config else {})
+def _settings(config: Path | None, flags: dict[str, Any], needs_model: bool = True) -> Settings:
+    values = read_config(config) if config else {}
     for field, value in flags.items():
         if value is not None:
             values[field] = _pairs(field, value) if _origin(field) is dict else value
-    return make_settings(values)
+    if "api_key" not in values and os.environ.get(_KEY_VARIABLE) == "":  # typer takes an empty one for unset
+        raise StartError(f"{_KEY_VARIABLE} is empty. Give it a key, or unset it to serve without one.", "api_key")
+    return make_settings(values, needs_model)
 
 
 def _banner(cluster: Cluster, seconds: float) -> str:
@@ -149,7 +153,7 @@ def _parameters() -> list[inspect.Parameter]:
         option = typer.Option(
             help=f"{field.description} Default: {field.default}." if has_default else field.description,
             show_default=False,
-            envvar="TERCET_API_KEY" if name == "api_key" else None,
+            envvar=_KEY_VARIABLE if name == "api_key" else None,
             metavar=_METAVARS.get(kind),
         )
         kinds[name] = Annotated[kind | None, option]

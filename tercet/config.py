@@ -33,17 +33,20 @@ def read_config(file: Path) -> dict[str, Any]:
     return {field: value for field, value in values.items() if value is not None}
 
 
-def make_settings(values: Mapping[str, Any]) -> Settings:
+def make_settings(values: Mapping[str, Any], needs_model: bool = True) -> Settings:
     for key in sorted(values.keys() - Settings.model_fields.keys()):
         close = difflib.get_close_matches(key, Settings.model_fields, 1)
         hint = f"Did you mean {close[0]}?" if close else "`tercet serve --help` lists them."
         raise StartError(f"There is no setting {key}. {hint}", key)
-    if "model" not in values:
+    if needs_model and not values.get("model"):  # As a path, an empty one would be the working directory.
         raise StartError("Name a model, as in `tercet serve HuggingFaceTB/SmolLM2-135M-Instruct`.", "model")
     try:
-        return Settings(**values)
+        return Settings(**{"model": "", **values})
     except ValidationError as error:
-        faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in error.errors()]
+        faults = [
+            f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}."
+            for fault in error.errors()
+        ]
         raise StartError(" ".join(faults)) from None
 
 

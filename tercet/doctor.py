@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from rich.filesize import decimal
 
-from tercet.cluster import memory, transports
+from tercet.cluster import checks, memory, transports
 from tercet.cluster.addresses import address_towards, bind, host_of
 from tercet.cluster.download import fetch_model, weights_to_fetch
 from tercet.cluster.plan import CPU_SHARE, GPU_SHARE
@@ -46,15 +46,47 @@ class Doctor:
         self._address = settings.node_address or "127.0.0.1"
 
     def findings(self) -> Iterator[tuple[str, Finding]]:
-        for check in (self.gpus, self.head, self.rdma, self.transfer, self.memory, self.model):
+        for check in (
+            self.settings,
+            self.plugins,
+            self.gpus,
+            self.head,
+            self.rdma,
+            self.transfer,
+            self.memory,
+            self.model,
+        ):
             try:
                 yield from ((check.__name__, finding) for finding in check())
             except (TercetError, OSError) as error:
                 yield check.__name__, Finding("FIX", str(error))
 
+    def settings(self) -> Iterator[Finding]:
+        faults = [Finding("FIX", str(fault)) for fault in checks.faults(self._settings)]
+        try:
+            bind(self._settings.host, 0).close()
+        except OSError:
+            faults.append(Finding("FIX", f"This host does not have the address {self._settings.host}. Correct --host."))
+        yield from faults or [Finding("ok", "They agree with each other, and their files are here.")]
+
+    def plugins(self) -> Iterator[Finding]:
+        """Loads the user's own code, as the router and a decode worker do."""
+        settings = self._settings
+        if settings.chat_template and os.path.isfile(settings.chat_template):
+            from tercet_router.template import ChatTemplate, find_template
+
+            ChatTemplate(find_template(settings, Path(), None) or "", {})
+            yield Finding("ok", f"The chat template {settings.chat_template} compiles.")
+        if settings.logits_processor:
+            from tercet_decode.processors import load_processors
+
+            sys.path.append(os.getcwd())
+            yield Finding("ok", f"The logits processors load: {', '.join(load_processors(settings.logits_processor))}.")
+
     def gpus(self) -> Iterator[Finding]:
         self._gpus = memory.free_on_gpus()
         if not self._gpus:
+            checks.check_no_gpu_was_given()
             if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(self._root.glob("dev/nvidia[0-9]*")):
                 fix = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES; a container needs NVIDIA's container toolkit."
                 yield Finding("FIX", f"This host has a GPU, but CUDA finds none. {fix}")

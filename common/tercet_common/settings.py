@@ -1,9 +1,10 @@
 """The one typed model of a cluster's settings. Flags and YAML keys are its field names."""
 
 import ipaddress
-from typing import Literal
+import os
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, field_validator
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, ValidationInfo, field_validator
 
 MAX_WIDTH = 512
 """The most rows that one request can grow: beams, or choices."""
@@ -16,8 +17,10 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str = Field(description="A Hugging Face name or a folder.")
-    revision: str | None = Field(None, description="A commit, tag or branch of a Hugging Face model. Default: main.")
-    served_model_name: str | None = Field(None, description="The name that clients use. Default: MODEL.")
+    revision: str | None = Field(
+        None, min_length=1, description="A commit, tag or branch of a Hugging Face model. Default: main."
+    )
+    served_model_name: str | None = Field(None, min_length=1, description="The name that clients use. Default: MODEL.")
     workers: str | None = Field(
         None, description="Such as epd, e,pd or e,2p,4d. Default: epd on one device, a split on several."
     )
@@ -35,7 +38,9 @@ class Settings(BaseModel):
     image_network: list[IPvAnyNetwork] = Field(
         [], description="A non-public network, such as 10.0.0.0/8, that image URLs may point into."
     )
-    image_folder: str | None = Field(None, description="A folder whose files may be named by file:// image URLs.")
+    image_folder: str | None = Field(
+        None, min_length=1, description="A folder whose files may be named by file:// image URLs."
+    )
 
     ray_address: str | None = Field(
         None, pattern=r"^\S+:\d{1,5}$", description="HOST:PORT of `tercet head`, or of another Ray cluster's head."
@@ -83,7 +88,9 @@ class Settings(BaseModel):
     drafts: bool = Field(True, description="Try several tokens in a step where grammar or prompt suggest them.")
     prefix_cache: bool = Field(True, description="Reuse the KV pages and embeddings of earlier requests.")
 
-    chat_template: str | None = Field(None, description="A Jinja file to use instead of the model's chat template.")
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file to use instead of the model's chat template."
+    )
     generation_config: Literal["neutral", "model"] = Field(
         "neutral", description="model takes the defaults for sampling and beams from the checkpoint."
     )
@@ -116,6 +123,33 @@ class Settings(BaseModel):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug adds a line for each request."
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_not_blank(cls, value: Any, about: ValidationInfo) -> Any:
+        """An unset "$VARIABLE" leaves a blank. As a folder it would be the working one, and as a host every address.
+
+        Only `model` may be blank, for the commands that need none. pydantic runs this after the three below.
+        """
+        entries = value if isinstance(value, list | tuple | dict) else [value]
+        if about.field_name != "model" and any(isinstance(entry, str) and not entry.strip() for entry in entries):
+            raise ValueError("it is empty. Give it a value, or leave it out")
+        return value
+
+    @field_validator("cors_origin", "image_network", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _as_spec(cls, value: Any) -> Any:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+    @field_validator("tls_cert", "tls_key", "image_folder", "chat_template", mode="before")
+    @classmethod
+    def _as_path(cls, value: Any) -> Any:
+        return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
 
     @field_validator("api_key")
     @classmethod

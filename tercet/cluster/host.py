@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, Self
 
-from tercet.cluster import memory, probes
+from tercet.cluster import checks, memory, probes
 from tercet.cluster.addresses import bind, host_of, local_host
 from tercet.cluster.download import edition_of, fetch_model, has_encoder
 from tercet.cluster.messages import Order
@@ -111,7 +111,7 @@ class Host:
             folder = fetch_model(settings, self._progress, weights=not ray_places, sizes=sizes)
         encodes, gpus = has_encoder(folder), self._lendable_gpus() if ray_places else len(probe.result())
         if not gpus and not ray_places:
-            _check_no_gpu_was_given()
+            checks.check_no_gpu_was_given()
         workers = workers or default_workers(gpus, encodes, settings.tensor_parallel)
         workers = workers if encodes else without_encoders(workers)
         spec = ",".join(map(str, workers))
@@ -175,7 +175,7 @@ class Host:
         try:
             return bind(host, port)
         except OSError as error:
-            flag, host_flag = _flag(port_field), _flag(host_field)
+            flag, host_flag = checks.flag(port_field), checks.flag(host_field)
             if error.errno == errno.EADDRINUSE:
                 raise StartError(f"Port {port} is taken. Stop what uses it, or choose another with {flag}.") from None
             raise StartError(
@@ -190,25 +190,5 @@ class Host:
             secret.require(host_of(settings.ray_address))
         if settings.node_address:
             secret.require(settings.node_address)
-        if self.command == "serve" and settings.port == settings.grpc_port != 0:
-            raise StartError(f"--port and --grpc-port are both {settings.port}. Give each its own.")
-        if bool(settings.tls_cert) != bool(settings.tls_key):
-            raise StartError("TLS needs both --tls-cert and --tls-key.")
-        files = ["tls_cert", "tls_key"] * (self._has_router or self._has_gateway) + ["chat_template"] * self._has_router
-        for field in files:
-            if (file := getattr(settings, field)) and not os.path.isfile(file):
-                raise StartError(f"{_flag(field)}: there is no file {file}.", field)
-
-
-def _check_no_gpu_was_given() -> None:
-    """Kubernetes' device plugin and `docker --gpus` name a container's GPUs. CUDA images say `all`, with or without."""
-    given = os.environ.get("NVIDIA_VISIBLE_DEVICES", "")
-    if given not in ("", "all", "none", "void") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        raise StartError(
-            f"This container was given a GPU ({given}), but CUDA finds none. Run it with NVIDIA's runtime (in the "
-            "chart, workers.runtimeClassName: nvidia). To serve on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
-        )
-
-
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+        for fault in checks.faults(settings, self._has_router, self._has_gateway):
+            raise fault

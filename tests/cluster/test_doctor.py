@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tercet import doctor
-from tercet.cluster import Host, memory, transports
+from tercet.cluster import Host, checks, memory, transports
 from tercet.cluster.addresses import ANY_PORT
 from tercet_common.errors import StartError
 from tercet_common.settings import Settings
@@ -99,8 +99,63 @@ def test_a_worker_that_was_given_a_gpu_does_not_fall_back_to_the_cpu(monkeypatch
     host = Host(Settings(model=str(model_folder("llama"))), "worker", "d")
     with pytest.raises(StartError, match="runtimeClassName"):
         host._plan(host._workers())
+    with pytest.raises(StartError, match="runtimeClassName"):
+        list(doctor.Doctor(host.settings).gpus())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert [seat.gpu for seat in host._plan(host._workers()).seats] == [None]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    kind = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=tercet"]
+    for name in "ab":
+        made = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", f"{name}.key", "-out", f"{name}.pem"]
+        subprocess.run(["openssl", "req", "-x509", *kind, *made], cwd=folder, check=True, capture_output=True)
+    (folder / "good.jinja").write_text("{{ messages }}")
+    (folder / "bad.jinja").write_text("{% if %}")
+    (folder / "beside.py").write_text("def keep(input_ids, scores): pass")
+    return folder
+
+
+@pytest.fixture
+def diagnose(files, monkeypatch):
+    """The faults that the doctor finds in settings, without its look at the hardware."""
+    monkeypatch.chdir(files)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for check in "gpus", "rdma", "transfer", "memory":
+        monkeypatch.setattr(doctor.Doctor, check, lambda self: ())
+    return lambda **values: faults(each for _, each in doctor.Doctor(Settings(model="", **values)).findings())
+
+
+@pytest.mark.parametrize(
+    ("values", "says"),
+    [
+        ({"chat_template": "nowhere"}, "no file nowhere"),
+        ({"image_folder": "nowhere"}, "no folder nowhere"),
+        ({"tls_cert": "a.pem"}, "needs both"),
+        ({"tls_cert": "a.pem", "tls_key": "b.key"}, "belongs to --tls-cert"),
+        ({"tls_cert": "a.key", "tls_key": "a.key"}, "must be a PEM certificate"),
+        ({"port": 9, "grpc_port": 9}, "both 9"),
+        ({"workers": "e,p"}, "no decode worker"),
+    ],
+)
+def test_the_doctor_finds_what_serve_refuses_in_the_same_words(diagnose, values, says):
+    with pytest.raises(StartError, match=says) as refused:
+        Host(Settings(model="m", **values), "serve")._check()
+    assert diagnose(**values) == str(refused.value)
+
+
+def test_the_doctor_loads_the_template_and_the_processors(diagnose):
+    good = {"chat_template": "good.jinja", "logits_processor": {"a": "beside:keep"}}
+    assert not diagnose(tls_cert="a.pem", tls_key="a.key", **good)
+    assert "error in line 1" in diagnose(chat_template="bad.jinja")
+    assert "No module named 'nowhere'" in diagnose(logits_processor={"a": "nowhere:keep"})
+
+
+def test_a_worker_needs_none_of_the_files_of_a_shared_config():
+    shared = {"tls_cert": "no", "tls_key": "no", "chat_template": "no", "image_folder": "no"}
+    assert not list(checks.faults(Settings(model="m", **shared), router=False, gateway=False))
 
 
 def test_an_absent_head_and_a_model_without_weights_are_faults(tmp_path):

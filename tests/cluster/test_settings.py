@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tercet import cli
 from tercet.cluster import memory
 from tercet.cluster.plan import default_workers, seat_workers, without_encoders
 from tercet.config import make_settings, read_config
@@ -119,6 +120,43 @@ def test_a_fault_in_a_config_is_named(tmp_path, text, message):
     (file := tmp_path / "c.yaml").write_text("model: m\n" + text, "utf-8")
     with pytest.raises(StartError, match=message):
         make_settings(read_config(file))
+
+
+@pytest.mark.parametrize("field", Settings.model_fields)
+def test_no_setting_may_be_empty(field):
+    with pytest.raises(StartError, match="Name a model" if field == "model" else f"{field}: it is empty"):
+        make_settings({"model": "m", field: ""})
+
+
+@pytest.mark.parametrize("values", [{"host": " "}, {"cors_origin": ["a", ""]}, {"logits_processor": {"": "a:b"}}])
+def test_nor_may_it_be_blank_or_have_an_empty_entry(values):
+    with pytest.raises(StartError, match="it is empty"):
+        make_settings({"model": "m"} | values)
+
+
+def test_an_empty_key_in_the_environment_does_not_open_the_server(monkeypatch):
+    monkeypatch.setenv("TERCET_API_KEY", "")
+    monkeypatch.setattr(cli.logs, "configure", lambda *_: None)
+    monkeypatch.setattr(cli, "_run", lambda host, _: keys.append(host.settings.api_key))
+    keys = []
+    with pytest.raises(StartError, match="TERCET_API_KEY is empty"):
+        cli.app(["gateway", "m"], standalone_mode=False)
+    cli.app(["gateway", "m", "--api-key", "k"], standalone_mode=False)
+    assert keys == ["k"]
+
+
+def test_one_value_stands_for_a_list_and_a_list_for_a_spec(tmp_path):
+    lines = "model: m", "cors_origin: http://localhost:3000", "image_network: 10.0.0.0/8, ::1", "workers: [e, p, 2d]"
+    (file := tmp_path / "c.yaml").write_text("\n".join(lines))
+    lists = {"cors_origin": ["http://localhost:3000"], "image_network": ["10.0.0.0/8", "::1"]}
+    assert make_settings(read_config(file)) == Settings(model="m", workers="e,p,2d", **lists)
+
+
+@pytest.mark.parametrize("field", ["chat_template", "tls_cert", "tls_key", "image_folder"])
+def test_a_path_may_begin_at_home(field, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for path in "~/a", tmp_path / "a":
+        assert getattr(make_settings({"model": "m", field: path}), field) == str(tmp_path / "a")
 
 
 def test_a_key_loses_the_newline_that_its_file_ended_with():
