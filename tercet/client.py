@@ -13,12 +13,13 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 import grpc
 
 from tercet import methods
+from tercet.calls import snapshot
 from tercet.methods import Batch, Call
 from tercet.progress import progress_bar
 from tercet_common import traces
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
-from tercet_gateway.rpc import Access, error_of
+from tercet_gateway.rpc import Access, error_of, trusting
 from tercet_gateway.tasks import gather
 from tercet_proto import inference_pb2 as pb
 from tercet_proto.inference_pb2_grpc import InferenceStub
@@ -37,7 +38,7 @@ def _method(
 
     @wraps(plan)
     def method(client: "_Connection", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return run(client, plan(client._stub, *args, **kwargs))
+        return run(client, client._plan(plan, *args, **kwargs))
 
     return method
 
@@ -57,6 +58,10 @@ class _Connection:
         `tls_name` is the name in the server's certificate, if that is not the address's host."""
         if address.startswith(("http://", "https://")):
             raise InvalidRequestError(f"{address} is an HTTP address; give the gRPC one, such as {DEFAULT_ADDRESS}.")
+        if tls == "":
+            raise InvalidRequestError("tls is empty. Give True, False or a PEM file to trust.", "tls")
+        if isinstance(tls, str | Path):
+            trusting(tls := Path(tls).expanduser())  # gRPC would only say that no server answers
         access = Access(api_key or os.environ.get("TERCET_API_KEY"), tls, tls_name)
         self.address = address
         self._metadata = access.metadata
@@ -68,6 +73,9 @@ class _Connection:
         """A client of the server that has these settings."""
         access = Access.of(settings)
         return cls(address, api_key=access.api_key, tls=access.tls, tls_name=access.tls_name)
+
+    def _plan(self, plan: Callable[..., Plan], /, *args: Any, **kwargs: Any) -> Plan:
+        return plan(self._stub, *args, **kwargs)
 
     def _send(self, rpc: Any, request: Any, timeout: float | None) -> Any:
         return rpc(request, metadata=self._metadata + traces.onward(), timeout=timeout)
@@ -147,6 +155,10 @@ class AsyncClient(_Connection):
 
     async def close(self) -> None:
         await self._channel.close()
+
+    def _plan(self, plan: Callable[..., Plan], /, *args: Any, **kwargs: Any) -> Plan:
+        """The request is made once it is awaited, and by then the caller may have added to its messages."""
+        return plan(self._stub, *map(snapshot, args), **{name: snapshot(value, name) for name, value in kwargs.items()})
 
     async def _whole(self, call: Call[R]) -> R:
         with _errors():

@@ -1,32 +1,40 @@
 """The Python clients' methods. Each says what to call, and leaves it to its client to wait or to await."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Unpack
 
 from google.protobuf.message import Message
-from pydantic import BaseModel
 from typing_extensions import TypeVar
 
-from tercet.calls import Files, Messages, Pictures, ShowOptions, TalkOptions, TextOptions, chat_request, text_request
+from tercet.calls import Messages, ShowOptions, TalkOptions, TextOptions, chat_request, text_request
+from tercet.files import Pictures, Videos, is_file
 from tercet.replies import Reply
+from tercet_common.errors import InvalidRequestError
 from tercet_gateway.parsing import Json
 from tercet_proto import inference_pb2 as pb
 from tercet_proto.inference_pb2_grpc import InferenceStub
 
 R = TypeVar("R")
-T = TypeVar("T", bound=BaseModel, default=Any)
+T = TypeVar("T", default=Any)
 
 
 @dataclass(frozen=True)
 class Call(Generic[R]):
     rpc: Any
-    request: Callable[[], Message]
+    make: Callable[[], Message]
     read: Callable[[Any], R]
     timeout: float | None = None
     reads_files: bool = False
     """Whether making the request may stall an event loop."""
+
+    def request(self) -> Message:
+        try:
+            return self.make()
+        except UnicodeEncodeError as error:  # Python keeps a byte that it cannot decode as half a surrogate pair.
+            near = ascii(error.object[max(error.start - 20, 0) : error.start + 1])
+            raise InvalidRequestError(f"The text is not valid UTF-8, at the end of {near}.") from None
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ def batch(
     conversations: Sequence[Messages],
     *,
     images: Sequence[Pictures] | None = None,
-    videos: Sequence[Files] | None = None,
+    videos: Sequence[Videos] | None = None,
     schema: type[T] | Json | None = None,
     concurrency: int = 64,
     progress: bool = True,
@@ -75,7 +83,9 @@ def batch(
         raise ValueError("batch takes a list of conversations, and a concurrency of 1 or more.")
     items: list[Any] = [dict(options, messages=messages) for messages in conversations]
     for name, entries in (("images", images), ("videos", videos)):
-        if entries is not None and (isinstance(entries, str) or len(entries) != len(items)):
+        if entries is not None and (
+            is_file(entries) or not isinstance(entries, Collection) or len(entries) != len(items)
+        ):
             raise ValueError(f"{name} needs one entry for each conversation.")
         for item, entry in zip(items, entries or (), strict=False):
             item[name] = entry

@@ -1,12 +1,13 @@
 """What the Python client returns."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-import orjson
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
+from tercet.calls import is_type
 from tercet_gateway.rpc import FINISH_REASONS
 from tercet_proto import inference_pb2 as pb
 
@@ -38,19 +39,17 @@ class Choice(Generic[T]):
             reason,
             score,
             choice.reasoning,
-            choice.tool_calls,
-            choice.logprobs,
+            choice.tool_calls[:],  # Lists, since protobuf's own containers cannot be pickled.
+            choice.logprobs[:],
             schema,
         )
 
     @property
     def parsed(self) -> T:
-        """The text as an instance of the pydantic model given as `schema`, or else as plain JSON."""
+        """The text as an instance of the type given as `schema`, or else as plain JSON."""
         if self.finish_reason == "length":
             raise ValueError("The answer was cut off before its end; raise max_tokens.")
-        if isinstance(self._schema, type) and issubclass(self._schema, BaseModel):
-            return self._schema.model_validate_json(self.text)  # type: ignore[return-value]
-        return orjson.loads(self.text)
+        return TypeAdapter(self._schema).validate_json(self.text) if is_type(self._schema) else json.loads(self.text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +65,7 @@ class Reply(Generic[T]):
     @classmethod
     def of(cls, response: pb.GenerateResponse, schema: Any) -> "Reply[Any]":
         choices = [Choice.of(choice, schema) for choice in response.choices]
-        return cls(response.request_id, choices, response.usage, response.prompt_logprobs, response.timings)
+        return cls(response.request_id, choices, response.usage, response.prompt_logprobs[:], response.timings[:])
 
     @property
     def text(self) -> str:

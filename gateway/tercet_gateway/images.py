@@ -1,7 +1,6 @@
 """Image and video URLs as bytes. The encoder decodes them; here they are only fetched, within limits."""
 
 import asyncio
-import binascii
 import errno
 import ipaddress
 import socket
@@ -14,6 +13,7 @@ from aiohttp.abc import AbstractResolver
 
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
+from tercet_gateway.data_urls import decode_data_url
 from tercet_gateway.parsing import refusal
 from tercet_gateway.tasks import gather
 
@@ -23,7 +23,6 @@ MAX_FETCHES = 256  # At once: a short URL may stand for many bytes, which no rou
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
 
 
@@ -75,7 +74,8 @@ class Images:
         try:
             match url[:6].lower().partition(":"):
                 case "data", ":", _:
-                    return _decode(url, budget)
+                    budget.spend(len(data := decode_data_url(url)))
+                    return data
                 case "http" | "https", ":", _:
                     return await self._fetch(url, _kind(field), budget)
                 case "file", ":", _:
@@ -119,7 +119,7 @@ class Images:
             raise InvalidRequestError("local files are not served unless the server has --image-folder.")
         try:
             path = Path(unquote(urlsplit(url).path)).resolve()
-            if path.is_relative_to(Path(self._settings.image_folder).expanduser().resolve()) and path.is_file():
+            if path.is_relative_to(Path(self._settings.image_folder).resolve()) and path.is_file():
                 budget.spend(path.stat().st_size)
                 return path.read_bytes()
         except (OSError, ValueError, RuntimeError):
@@ -129,20 +129,3 @@ class Images:
 
 def _kind(field: str) -> str:
     return "video" if field.endswith("video_url") else "image"
-
-
-def _decode(url: str, budget: _Budget) -> bytes:
-    header, comma, payload = url.partition(",")
-    if not comma or not header.lower().rstrip().endswith("base64"):
-        raise InvalidRequestError("a data URL must have the form data:image/png;base64,DATA.")
-    text = payload.encode()
-    if b"%" in text:
-        for byte in b"+/= \r\n":
-            text = text.replace(b"%%%02X" % byte, bytes([byte])).replace(b"%%%02x" % byte, bytes([byte]))
-    text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    try:
-        data = binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
-    except binascii.Error as error:
-        raise InvalidRequestError(f"the data URL is not valid base64: {error}.") from None
-    budget.spend(len(data))
-    return data

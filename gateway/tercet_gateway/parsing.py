@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -13,6 +14,10 @@ from tercet_common.errors import InvalidRequestError
 MAX_DEPTH = 128
 MAX_COMMAS = 1 << 21
 MAX_BRACKETS = 1 << 18
+
+_TOO_DEEP = f"The request is nested more than {MAX_DEPTH} levels deep."
+_MARKS = bytes.maketrans(b"{123456789", b"[000000000")
+_LONG_NUMBER = b"0" * 19
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -27,8 +32,8 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 
 def load_object(body: bytes) -> Json:
     # Parsed values take some twenty times their room in the text, so they are counted first.
-    containers = body.count(b"[") + body.count(b"{")
-    if containers > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+    containers, commas, has_long_number = _survey(body)
+    if containers > MAX_BRACKETS or commas > MAX_COMMAS:
         raise InvalidRequestError(
             f"The request has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas."
         )
@@ -40,7 +45,20 @@ def load_object(body: bytes) -> Json:
         raise InvalidRequestError("The request must be a JSON object.")
     if containers > MAX_DEPTH:
         _check_depth(value)
-    return value
+    try:
+        return json.loads(body, parse_int=_integer) if has_long_number else value
+    except RecursionError:  # in a value that a repeated key replaced
+        raise InvalidRequestError(_TOO_DEEP) from None
+
+
+def _survey(body: bytes) -> tuple[int, int, bool]:
+    marks = body.translate(_MARKS)
+    return marks.count(b"["), marks.count(b","), _LONG_NUMBER in marks
+
+
+def _integer(digits: str) -> int | orjson.Fragment:
+    """orjson rounds an integer past 64 bits, and writes none. It does write a fragment, which no typed field takes."""
+    return number if -(1 << 63) <= (number := int(digits)) < 1 << 64 else orjson.Fragment(digits)
 
 
 def _check_depth(value: Json) -> None:
@@ -50,12 +68,15 @@ def _check_depth(value: Json) -> None:
         level = [child for child in children if type(child) in (dict, list)]
         if not level:
             return
-    raise InvalidRequestError(f"The request is nested more than {MAX_DEPTH} levels deep.")
+    raise InvalidRequestError(_TOO_DEEP)
 
 
 def json_text(value: Any) -> str:
     """Schemas and arguments come as objects, or already as text."""
-    return value if isinstance(value, str) else orjson.dumps(value).decode()
+    try:
+        return value if isinstance(value, str) else orjson.dumps(value).decode()
+    except orjson.JSONEncodeError:  # The Python client's integers may pass 64 bits.
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def refusal(field: str, reason: str) -> InvalidRequestError:

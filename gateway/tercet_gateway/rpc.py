@@ -1,5 +1,6 @@
 """What every client of the public gRPC API needs: a way to connect, and its errors as exceptions."""
 
+import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,6 +73,14 @@ class Access:
         name = [("grpc.ssl_target_name_override", self.tls_name)] if self.tls_name else []
         pings = [(option, int(self.patience * 1000)) for option in _PING_OPTIONS] if self.patience else []
         return (*_OPTIONS, *name, *pings)
+
+
+def trusting(path: Path) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=path)
+    except OSError as error:
+        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise errors.InvalidRequestError(f"Cannot trust {path} for TLS: {cause}.", "tls") from None
 
 
 def _certified_name(path: Path) -> str:

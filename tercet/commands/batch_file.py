@@ -6,7 +6,6 @@ import fcntl
 import hashlib
 import os
 import shutil
-import ssl
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from tercet.commands.flags import printable
 from tercet.progress import progress_bar
 from tercet_common.errors import InvalidRequestError, TercetError, UnauthenticatedError, UnavailableError
 from tercet_gateway.parsing import Checker, Json, load_object, refusal
-from tercet_gateway.rpc import Access
+from tercet_gateway.rpc import Access, trusting
 from tercet_gateway.tasks import gather
 
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
@@ -59,7 +58,7 @@ async def run(
     key = dict(Access(api_key).metadata)
     base = url.rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, ssl=ssl.create_default_context(cafile=tls_ca) if tls_ca else True),
+        connector=aiohttp.TCPConnector(limit=0, ssl=trusting(tls_ca) if tls_ca else True),
         headers={"Content-Type": "application/json"} | key,
         timeout=aiohttp.ClientTimeout(sock_connect=10),
     ) as http:

@@ -1,3 +1,4 @@
+import codecs
 import contextlib
 import json
 import sys
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def chat(
     message: Annotated[
-        str | None, typer.Argument(help="Default: standard input, or a conversation at a terminal.")
+        str | None, typer.Argument(help="Piped text goes before it. With neither, hold a conversation.")
     ] = None,
     image: Annotated[
         list[str] | None, typer.Option(help="A file or URL for the first message. May be repeated.")
@@ -38,11 +39,11 @@ def chat(
     tls_ca: flags.TlsCa = None,
 ) -> None:
     """Ask a running server one question, or hold a conversation."""
-    from tercet.calls import Video
+    from tercet.files import Video
 
     options = {
         "beams": beams,
-        "schema": _schema(schema) if schema else None,
+        "schema": None if schema is None else _schema(schema),
         "max_tokens": max_tokens,
         "temperature": temperature,
         "seed": seed,
@@ -52,15 +53,20 @@ def chat(
     pictures: list[Any] = [_file("--image", each) for each in image or ()]
     pictures += [Video(_file("--video", each)) for each in video or ()]
     with flags.connect(address, api_key, tls_ca or tls) as client:
-        if message is not None or not sys.stdin.isatty():
-            _turn(client, history, [*pictures, sys.stdin.read().strip() if message is None else message], options)
+        if (piped := _piped()) is not None or message is not None:
+            _turn(client, history, [*pictures, "\n\n".join(filter(None, (piped, message)))], options)
             return
         import readline  # noqa: F401  (gives input() editing and history)
 
         print("Ctrl-C cuts an answer short; Ctrl-D ends the conversation.", file=sys.stderr)
         with contextlib.suppress(EOFError):
             while True:
-                if not (line := input("> ").strip()):
+                try:
+                    line = input("> ").strip()
+                except UnicodeDecodeError as error:
+                    print(f"That line is not {error.encoding.upper()}. Check the terminal's encoding.", file=sys.stderr)
+                    continue
+                if not line:
                     continue
                 try:
                     history += _turn(client, history, [*pictures, line], options)
@@ -69,6 +75,21 @@ def chat(
                     print(flags.printable(str(error)), file=sys.stderr)
                 except KeyboardInterrupt:
                     print()
+
+
+def _piped() -> str | None:
+    """The text on standard input, unless that is a terminal."""
+    if sys.stdin is None:
+        return ""
+    if sys.stdin.isatty():
+        return None
+    data = sys.stdin.buffer.read()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else sys.stdin.encoding
+    try:
+        return data.decode(encoding).removeprefix("\ufeff").rstrip()
+    except UnicodeDecodeError as error:
+        fix = "Convert it with iconv; give a picture with --image."
+        raise InvalidRequestError(f"Standard input is not {encoding.upper()} at byte {error.start}. {fix}") from None
 
 
 def _turn(client: "Client", history: list[Any], content: list[Any], options: dict[str, Any]) -> list[Any]:
@@ -87,10 +108,10 @@ def _turn(client: "Client", history: list[Any], content: list[Any], options: dic
 
 
 def _file(flag: str, source: str) -> bytes:
-    from tercet.calls import picture_file
+    from tercet.files import file_bytes
 
     try:
-        return picture_file(source)
+        return file_bytes(source, flag)
     except (OSError, ValueError) as error:
         raise InvalidRequestError(f"{flag} {source}: {error}") from None
 

@@ -16,7 +16,7 @@ def status(
     console = Console(markup=False, highlight=False)
     with flags.connect(address, api_key, tls_ca or tls) as client:
         workers, model = client.workers(), client.model()
-    inputs = "text and images" if model.takes_images else "text"
+    inputs = "text, images and videos" if model.takes_videos else "text and images" if model.takes_images else "text"
     console.print(flags.printable(f"{model.name}: {inputs}, up to {model.max_model_len} tokens"), soft_wrap=True)
     columns = ("worker", "roles", "host", "device", "state", "requests", "pages", "leases", "received", "over")
     table = Table(*columns, box=None, pad_edge=False)

@@ -1,11 +1,16 @@
 import asyncio
+import base64
+import dataclasses
 import inspect
 import io
+import json
+import pickle
 import subprocess
 import sys
 import threading
 
 import grpc
+import jsonschema
 import numpy as np
 import pytest
 from PIL import Image
@@ -19,6 +24,11 @@ from tests.gateway.mock import HANG, Abort, piece
 
 class Pet(BaseModel):
     legs: int
+
+
+@dataclasses.dataclass
+class Bird:
+    wings: int
 
 
 class Blocking:
@@ -120,7 +130,11 @@ def test_a_pil_image_arrives_upright_and_unchanged(client, router, mode):
 @pytest.mark.parametrize(
     ("options", "says"),
     [({"max_token": 1}, "Did you mean max_tokens"), ({"n": -1}, "n: "), ({"length_penalty": 2}, "needs beams"),
-     ({"schema": Pet, "regex": "a"}, "one constraint")],
+     ({"schema": Pet, "regex": "a"}, "one constraint"), ({"schema": Pet(legs=4)}, "schema: .*instance of Pet"),
+     ({"schema": Blocking}, "schema: .*Blocking"), ({"images": np.zeros((4, 4, 3))}, "images: .*not ndarray"),
+     ({"images": tercet.Video(b"1")}, "images: .*not Video"), ({"images": io.StringIO("a")}, 'images: .*"rb"'),
+     ({"videos": [Image.new("L", (1, 1))]}, "videos: .*not Image"), ({"images": "data:;base64,?"}, "images: .*base64"),
+     ({"stop": "caf\udce9"}, "UTF-8|unicode"), ({"schema": {"title": "caf\udce9"}}, "UTF-8")],
 )  # fmt: skip
 def test_a_bad_option_is_refused_by_name(client, options, says):
     with pytest.raises(errors.InvalidRequestError, match=says):
@@ -149,12 +163,30 @@ def test_a_stream_gives_pieces_and_closing_it_cancels_the_request(client, router
     assert router.cancelled.acquire(timeout=10)
 
 
-def test_a_stream_takes_its_conversation_as_it_is_at_the_call(router):
-    history = [{"role": "user", "content": "Hello"}]
-    with tercet.Client(router.address) as client:
-        pieces = client.chat_stream(history)
-        history.append({"role": "assistant", "content": ""})
-        assert list(pieces) and len(router.request.chat.messages) == 1
+def test_a_stream_takes_its_arguments_as_they_are_at_the_call(client, router):
+    history, prompt, stop = [{"role": "user", "content": ["Hello"]}], [1, 2], ["a"]
+    with io.BytesIO(b"1") as file:
+        chat, completion = client.chat_stream(history, images=file), client.complete_stream(prompt, stop=stop)
+    history[0]["content"].append("again")
+    history.append({"role": "assistant", "content": ""})
+    prompt.append(3)
+    stop.clear()
+    assert list(chat) and list(completion)
+    (message,), second = router.requests[0].chat.messages, router.requests[1]
+    assert [part.text or part.image.data for part in message.content] == [b"1", "Hello"]
+    assert (second.prompt_tokens.ids, second.stops.strings) == ([1, 2], ["a"])
+
+
+def test_calls_that_are_awaited_together_keep_their_own_messages(router):
+    async def ask():
+        async with tercet.AsyncClient(router.address) as client:
+            message, calls = {"role": "user"}, []
+            for message["content"] in "ab":
+                calls += [client.chat([message]), client.batch([[message]], progress=False)]
+            await asyncio.gather(*calls)
+
+    asyncio.run(ask())
+    assert sorted(map(said, router.requests)) == list("aabb")
 
 
 def test_a_reply_with_calls_can_be_added_to_the_conversation(client, router):
@@ -215,3 +247,48 @@ def test_videos_come_from_paths_bytes_and_data_urls_and_keep_their_places(client
     assert shown() == [("video", b"A"), ("text", "?")]
     with pytest.raises(errors.InvalidRequestError, match="must be a data URL"):
         client.chat([{"role": "user", "content": [inline | {"video_url": str(path)}]}])
+
+
+def test_open_files_are_read_whole_each_time_and_a_video_may_be_marked(client, router, tmp_path):
+    (path := tmp_path / "a").write_bytes(data := b"1\n2\n")
+    (written := io.BytesIO()).write(data)
+    with path.open("rb") as file:
+        for given in file, written, bytearray(data):
+            client.chat([{"role": "user", "content": [given]}], images=given, videos=tercet.Video(given))
+            parts = [(part.image.data, part.video.data) for part in router.request.chat.messages[0].content]
+            assert parts == [(data, b""), (b"", data), (data, b"")]
+    with pytest.raises(ValueError, match="one entry for each"):
+        client.batch(["?"], images=path)
+
+
+def test_a_data_url_may_be_spelt_as_over_http(client, router):
+    for size in range(1, 7):
+        data = b"\xfb\xff\xfe\xfb\xff\xfe"[:size]
+        url = " DATA:image/png;base64," + base64.urlsafe_b64encode(data).decode().rstrip("=")
+        client.chat([{"role": "user", "content": [{"type": "image_url", "image_url": url}]}], images=url)
+        assert [part.image.data for part in router.request.chat.messages[0].content] == [data, data]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "parsed"),
+    [(Bird, '{"wings": 2}', Bird(2)), (list[Pet], '[{"legs": 4}]', [Pet(legs=4)]), (bool, "true", True),
+     ({"enum": [10**30 + 1]}, str(10**30 + 1), 10**30 + 1)],
+)  # fmt: skip
+def test_any_type_that_pydantic_knows_is_a_schema_and_integers_stay_exact(client, router, schema, text, parsed):
+    router.script = [piece(text, finish_reason=api.STOP)]
+    assert client.chat("?", schema=schema).parsed == parsed
+    validator = jsonschema.Draft202012Validator(json.loads(router.request.grammar.json_schema))
+    assert validator.is_valid(json.loads(text)) and not validator.is_valid({"wings": "two"})
+
+
+def test_a_reply_can_be_pickled(client, router):
+    router.script = [piece("1", tool_calls=[api.ToolCall(id="c")], logprobs=[api.Logprob()], finish_reason=api.STOP)]
+    reply = client.chat("?", schema=int)
+    copy = pickle.loads(pickle.dumps(reply))
+    assert copy == reply and (copy.parsed, copy.tool_calls[0].id, copy.usage.prompt_tokens) == (1, "c", 7)
+
+
+@pytest.mark.parametrize(("tls", "says"), [("", "empty"), (__file__, "no PEM"), ("missing.pem", "No such file")])
+def test_tls_needs_a_certificate_to_trust(router, tls, says):
+    with pytest.raises(errors.InvalidRequestError, match=says):
+        tercet.Client(router.address, tls=tls)

@@ -9,7 +9,10 @@ import sys
 
 import grpc
 import pytest
+from typer.testing import CliRunner
 
+from tercet.cli import app
+from tercet_common.errors import InvalidRequestError
 from tercet_proto import inference_pb2 as api
 from tests.gateway.mock import HANG, Abort, piece, start_gateway
 
@@ -27,6 +30,38 @@ def test_chat_sends_an_image_beams_and_a_schema_as_an_editor_saved_it(router, tm
     assert (done.returncode, done.stdout) == (0, "Hi there\n")
     assert [part.text or part.image.data for part in router.request.chat.messages[0].content] == [b"1", "Who?"]
     assert (router.request.beams.width, router.request.grammar.json_schema) == (4, '{"type":"object"}')
+
+
+def here(*words, input=b""):
+    """In this process, which is quicker."""
+    return CliRunner().invoke(app, list(map(str, words)), input, catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_chat_puts_piped_text_before_its_message(router, encoding):
+    for piped, sent in ("  café\nau lait\n", "  café\nau lait\n\nSummarise"), ("", "Summarise"):
+        here("chat", "Summarise", "--address", router.address, input=piped.encode(encoding))
+        assert [part.text for part in router.request.chat.messages[0].content] == [sent]
+
+
+@pytest.mark.parametrize(
+    ("words", "piped", "says"),
+    [
+        ([], b"caf\xe9", "Standard input is not UTF-8 at byte 3"),
+        (["caf\udce9"], b"", "not valid UTF-8.*caf"),
+        (["Hi", "--system", "caf\udce9"], b"", "not valid UTF-8.*caf"),
+        (["Hi", "--schema", ""], b"", "--schema needs JSON"),
+    ],
+    ids=range(4),
+)
+def test_chat_names_what_it_cannot_read(router, words, piped, says):
+    with pytest.raises(InvalidRequestError, match=says):
+        here("chat", *words, "--address", router.address, input=piped)
+
+
+def test_status_says_that_a_model_takes_videos(router):
+    router.model.takes_videos = True
+    assert "text, images and videos" in here("status", "--address", router.address)
 
 
 def test_at_a_terminal_chat_keeps_the_conversation_and_disarms_escapes(router):
@@ -124,3 +159,11 @@ def test_batch_never_overwrites_other_work(batch):
     run(*batch)
     source.write_text(line("a", body={"prompt": "changed"}))
     assert "answers to other requests" in run(*batch).stderr and answers(output) == [("a", "A")]
+
+
+def test_batch_keeps_long_integers_and_names_a_file_that_is_no_certificate(batch, router):
+    batch[1].write_text(line("a", body={"prompt": "a", "guided_json": {"const": 10**30 + 1}}))
+    with pytest.raises(InvalidRequestError, match="holds no PEM certificate"):
+        here(*batch, "--tls-ca", __file__)
+    here(*batch)
+    assert json.loads(router.request.grammar.json_schema) == {"const": 10**30 + 1}

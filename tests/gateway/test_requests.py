@@ -1,6 +1,7 @@
 """What reaches the router, and what is refused before it."""
 
 import json
+import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -241,6 +242,10 @@ def test_a_bad_field_is_refused_by_name(gateway, router, fields, param, says):
         (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         (b"[]", "JSON object"),
         (b'{"metadata":' * 129 + b"1" + b"}" * 129, "128 levels"),
+        (
+            b'{"seed":' + b"[" * 1000 + b"]" * 1000 + b',"seed":' + b"1" * 30 + b"}",
+            "128 levels" if sys.version_info < (3, 12) else "seed",
+        ),
         (b"[" * 100_000, "not valid JSON"),
         (b'{"prompt": [' + b"[]," * 300_000 + b"[]]}", "opening brackets"),
         (b'{"prompt": [' + b"0," * 2_200_000 + b"0]}", "commas"),
@@ -257,6 +262,20 @@ def test_a_body_that_is_broken_or_past_a_limit_is_refused(gateway, router, body,
 def test_a_byte_order_mark_and_brackets_in_text_do_no_harm(gateway, router):
     assert gateway.send("/v1/completions", json.dumps({"prompt": "[{" * 500}).encode("utf-8-sig")).status == 200
     assert router.request.prompt == "[{" * 500
+
+
+@pytest.mark.parametrize("number", [2**64 - 1, 2**64, -(2**63), -(2**63) - 1, 123456789012345678901234, 10**300 + 1])
+def test_an_integer_in_a_schema_stays_exact(gateway, router, number):
+    schema = {"enum": [number, 1e30, 0.5, str(number)]}
+    text = json.dumps({"prompt": "é", "guided_json": schema, "seed": 2**63 - 1}, ensure_ascii=False)
+    assert gateway.send("/v1/completions", text.encode("utf-8-sig")).status == 200
+    assert repr(json.loads(router.request.grammar.json_schema)) == repr(schema)
+    assert (router.request.prompt, router.request.sampling.seed) == ("é", 2**63 - 1)
+    tools = [{"type": "function", "name": "f", "parameters": schema}]
+    assert gateway.respond(tools=tools).json["tools"] == tools
+    assert gateway.respond(tools=tools, stream=True).events[-1]["response"]["tools"] == tools
+    assert json.loads(router.request.chat.tools[0].parameters_json) == schema
+    assert gateway.complete(max_tokens=number).error["param"] == "max_tokens"
 
 
 _KEYS = "type role content text image_url url function name arguments schema json_schema json format output call_id"
