@@ -154,8 +154,8 @@ def test_a_video_is_thinned_out_and_scaled_down_to_the_limits(model):
         ({"num_frames": 4, "fps": 1}, "not both"),
         *(({"fps": fps}, "'fps' must") for fps in (0, -1, "2", True, [1], 1e300)),
         ({"videos_kwargs": 3}, "JSON object"),
-        ({"videos_kwargs": {"size": {"longest_edge": 1 << 40}}}, "size.longest_edge"),
-        ({"do_resize": False}, "not known"),
+        ({"videos_kwargs": {"size": {"longest_edge": 1 << 40}}}, "video option 'size.longest_edge' must"),
+        ({"do_resize": False}, "video option 'do_resize' is not known; this model takes fps, num_frames, .*max_pixels"),
     ]:
         with pytest.raises(InvalidRequestError, match=cause):
             prepared(preparer, long, **options)

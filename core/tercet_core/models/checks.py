@@ -1,4 +1,4 @@
-"""A family's refusals: of a checkpoint's config at start, and of a request's image options."""
+"""A family's refusals: of a checkpoint's config at start, and of a request's image and video options."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +14,17 @@ def check_config(config: Any, part: str, **supported: Sequence[Any]) -> None:
             raise StartError(f"A {part} whose {name} is {value!r} is not supported. Use a model with one of: {known}.")
 
 
-def check_options(options: Mapping[str, Any], allowed: Mapping[str, range | type[bool]]) -> dict[str, Any]:
-    """Refuse image options that are unknown or out of range. `{"size": {"a": 1}}` comes back as `{"size.a": 1}`."""
+def pixel_options(processor: Any) -> dict[str, range]:
+    """The options that bound the pixels of an image or video processor."""
+    names = ("min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge")
+    return dict.fromkeys(names, range(1, processor.size["longest_edge"] + 1))
+
+
+def check_options(options: Mapping[str, Any], allowed: Mapping[str, range | type], of: str = "image") -> dict[str, Any]:
+    """Refuse options that are unknown or out of range. `{"size": {"a": 1}}` comes back as `{"size.a": 1}`.
+
+    An option whose kind is `object` may have any value.
+    """
     flat: dict[str, Any] = {}
     for name, value in options.items():
         flat |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
@@ -30,5 +39,5 @@ def check_options(options: Mapping[str, Any], allowed: Mapping[str, range | type
             problem = "must be true or false"
         else:
             continue
-        raise InvalidRequestError(f"The image option {name!r} {problem}.", "mm_processor_kwargs")
+        raise InvalidRequestError(f"The {of} option {name!r} {problem}.", "mm_processor_kwargs")
     return flat

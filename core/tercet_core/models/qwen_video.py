@@ -13,6 +13,7 @@ from transformers.video_utils import VideoMetadata
 
 from tercet_common.errors import InvalidRequestError
 from tercet_core.batch import AXES
+from tercet_core.models.checks import check_options, pixel_options
 from tercet_core.models.qwen_vision import WholeImageFamily, pixel_bounds
 from tercet_core.models.video import Clip, Video, VideoFamily, VideoRoom
 from tercet_core.models.vision import Picture
@@ -56,6 +57,7 @@ class GridFamily(WholeImageFamily, VideoFamily):
         if not isinstance(own := options.get("videos_kwargs") or {}, dict):
             raise InvalidRequestError("videos_kwargs must be a JSON object.", "mm_processor_kwargs")
         options = {name: value for name, value in {**options, **own}.items() if name != "videos_kwargs"}
+        check_options(options, {**dict.fromkeys(_VIDEO_ONLY, object), **pixel_options(videos)}, "video")
         indices = _sample(videos, video, room, options.pop("fps", None), options.pop("num_frames", None))
         depth, side = videos.temporal_patch_size, videos.patch_size * videos.merge_size
         frames = -(-len(indices) // depth)
