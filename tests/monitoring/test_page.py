@@ -10,6 +10,7 @@ from tercet_proto import inference_pb2 as api
 from tests.gateway.mock import HANG, Abort, Router, piece, start_gateway
 from tests.support.browser import start_browser, visit
 from tests.support.pictures import PHOTO
+from tests.support.video_files import film, gif, scenes
 
 MARKUP = (
     '<img src="/nothing" onerror="document.title=1"><script>document.title=2</script> &amp; **é🙂**\n\ndata: [DONE]'
@@ -129,6 +130,33 @@ def test_the_playground_offers_what_the_model_takes(browser, router):
         page.get_by_role("button", name="Send").click()
         expect(page.locator("#answers .text")).to_have_text("Hi there")
         assert router.request.prompt == "Once" and page.locator("#drop").is_hidden()
+
+
+def test_a_file_of_no_known_type_is_sent_as_what_it_holds(page, router):
+    frames = scenes(0, 3)
+    videos = [film(frames, kind) for kind in ("mp4", "matroska", "avi", "flv", "asf", "mpeg", "mpegts")]
+    videos.append(film(frames, "mpegts", mpegts_m2ts_mode="1"))
+    images = [gif(frames), b"\0\0\0\x18ftypheic"]
+    for number, data in enumerate(videos + images):
+        router.script = [piece(str(number), finish_reason=api.STOP)]
+        page.get_by_label("Image").set_input_files({"name": "00001.MTS", "mimeType": "model/vnd.mts", "buffer": data})
+        page.get_by_label("Prompt").press("Control+Enter")
+        expect(page.locator("#answers[aria-busy=false] .text")).to_have_text(str(number))
+        part = router.request.chat.messages[0].content[0]
+        assert (part.video if data in videos else part.image).data == data
+
+
+def test_a_file_that_is_too_large_is_called_so(browser, router, tmp_path):
+    with (huge := tmp_path / "huge.mp4").open("wb") as file:
+        file.truncate(450_000_000)
+    with start_gateway(router, max_request_bytes=4000) as gateway, visit(browser, gateway.url) as page:
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        page.get_by_label("Image").set_input_files({"name": "a.mp4", "mimeType": "video/mp4", "buffer": bytes(3300)})
+        page.get_by_role("button", name="Send").click()
+        expect(page.get_by_role("alert")).to_contain_text("larger than 4,000 bytes")
+        expect(page.get_by_role("alert")).to_contain_text("3,300 bytes, and is sent as base64, which makes it 4,400")
+        page.get_by_label("Image").set_input_files(huge)
+        expect(page.get_by_role("alert")).to_contain_text("huge.mp4 is too large: it has 450 MB")
 
 
 def test_the_page_shows_nothing_without_the_key_and_keeps_it_out_of_addresses_and_cookies(browser, router):

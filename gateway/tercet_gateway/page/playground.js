@@ -1,11 +1,13 @@
 // Sends one request, and shows its answers as they stream in.
 
 import { Refusal, stream } from "./api.js";
+import { attach, whyLarge } from "./attachment.js";
 import { bar, byId, count, element } from "./dom.js";
 import { showTimeline } from "./timeline.js";
 
 let model = { takes_chats: true }; // until the server has said
 let attached = null; // the promise of a file's data URL and kind
+let chosen = null; // that file
 let running = null;
 
 const invitation = () => `Choose, drop or paste an image${model.takes_videos ? " or a video" : ""}`;
@@ -14,27 +16,20 @@ export function startPlayground(served) {
   model = served;
   byId("picture").hidden = !(model.takes_images && model.takes_chats);
   byId("file-name").textContent = invitation();
-  if (model.takes_videos) byId("file").accept += ",video/*";
+  if (model.takes_videos) byId("file").accept += ",video/*,.mkv,.flv,.wmv,.ts,.mts,.m2ts";
   if (byId("picture").hidden) byId("prompt").defaultValue = "Which animal purrs, and does it live indoors?";
 }
 
 function choose(file) {
   if (byId("picture").hidden) return;
-  attached = file && read(file).then((url) => ({ url, kind: file.type.startsWith("video/") ? "video_url" : "image_url" }));
+  chosen = file;
+  attached = file && attach(file);
+  byId("failure").hidden = true;
   byId("file-name").textContent = file?.name ?? invitation();
   byId("image-options").hidden = !file;
   byId("preview").hidden = true; // until it loads: the server reads formats that a browser does not
   attached?.then(({ url, kind }) => kind === "image_url" && (byId("preview").src = url), showFailure);
   byId("file").value = "";
-}
-
-function read(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Refusal(`${file.name} cannot be read.`));
-    reader.readAsDataURL(file);
-  });
 }
 
 async function input() {
@@ -76,6 +71,7 @@ async function send() {
   for (const id of ["answers", "timeline", "usage", "request"]) byId(id).replaceChildren();
   byId("failure").hidden = true;
   const answers = [];
+  const file = chosen;
   try {
     const body = await requestBody();
     const began = performance.now();
@@ -90,6 +86,7 @@ async function send() {
       if (chunk.timings) showTimeline(chunk.timings, (performance.now() - began) / 1000);
     }
   } catch (error) {
+    if (error.status === 413 && file) error.message += ` ${whyLarge(file)}`;
     if (!running.signal.aborted) showFailure(error);
   } finally {
     setRunning(null);
