@@ -105,6 +105,49 @@ def test_with_a_variable_rate_a_frame_stays_for_as_long_as_it_is_on_screen(kind)
     assert which(list(video.frames([int(second * video.fps) for second in (0, 1, 2.9, 3.05, 4.9)]))) == [0, 2, 2, 3, 4]
 
 
+def hold(packets):
+    """MP4 keeps the duration of the frame that is stored last; the others, of the one that is shown last."""
+    last = max(packets, key=lambda packet: packet.pts)
+    last.duration = packets[-1].duration = int(8 / last.time_base)
+    return packets
+
+
+@pytest.mark.parametrize("frames", [19, 20])  # the last one to be shown is stored last, or is not
+@pytest.mark.parametrize("kind", ["mp4", "mp4 in fragments", "matroska", "flv"])
+def test_a_held_last_frame_stays_though_frames_are_stored_out_of_order(kind, frames):
+    options = STREAMED if "fragments" in kind else {}
+    video = opened(remuxed(film(SCENES[:frames], tweak=short_groups), kind.split()[0], hold, **options))
+    assert video.count / video.fps == pytest.approx((frames - 1) / 10 + 8, abs=0.21)
+    assert which(list(video.frames([0, video.count // 2, video.count - 1]))) == [0, frames - 1, frames - 1]
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("avi", "mpeg4"), ("asf", "wmv2")])
+def test_a_held_last_frame_stays_where_only_the_header_tells_of_it(kind, codec):
+    video = opened(remuxed(film(SCENES, "avi", codec), kind, hold))
+    assert video.count / video.fps == pytest.approx(9.9, abs=0.1)
+
+
+def test_a_pause_before_the_last_frame_is_not_counted_twice():
+    video = opened(film(SCENES[:6], times=[0, 0.1, 0.2, 5, 5.1, 5.2], tweak=short_groups))
+    assert video.count / video.fps == pytest.approx(5.3, abs=0.11)
+
+
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+@pytest.mark.parametrize("kind", ["matroska", "avi", "asf", "flv"])
+def test_a_length_that_was_guessed_before_recording_is_ignored(kind):
+    with av.open(file := Pipe(), "w", kind) as container:
+        container.metadata["DURATION"] = "00:01:00"
+        stream = container.add_stream("flv" if kind == "flv" else "mpeg4", rate=10, width=64, height=48)
+        for scene in SCENES:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(scene)))
+        container.mux(stream.encode())
+    assert which(played(file.getvalue())) == list(range(20))
+
+
 @pytest.mark.parametrize("size", [(1, 1), (33, 17), (5, 301)])
 def test_one_frame_of_an_odd_size_is_read(size):
     frames = scenes(1, 1, *size)
@@ -119,6 +162,19 @@ def test_a_phones_video_stands_upright(quarters, mirrored):
     seen = [np.rot90(scene, quarters)[:, :: -1 if mirrored else 1] for scene in SCENES[:2]]
     assert which(played(data), seen) == [0, 1]
     assert (opened(data).height, opened(data).width) == seen[0].shape[:2]
+
+
+def test_a_rotation_that_h264_states_once_turns_every_frame():
+    orientation = bytes.fromhex("06 2f03 080009 80")  # an SEI message: a quarter turn to the left, which persists
+
+    def turn(packets):
+        first = av.Packet(struct.pack(">I", len(orientation)) + orientation + bytes(packets[0]))
+        for name in ("pts", "dts", "duration", "time_base", "is_keyframe"):
+            setattr(first, name, getattr(packets[0], name))
+        return [first, *packets[1:]]
+
+    seen = [np.rot90(scene) for scene in SCENES[:4]]
+    assert which(played(remuxed(film(SCENES[:4]), "mp4", turn)), seen) == [0, 1, 2, 3]
 
 
 def test_wide_pixels_widen_the_video():
@@ -152,6 +208,12 @@ def test_colours_follow_the_files_matrix_and_range():
     assert coloured((173, 42, 26), colorspace=1, color_range=1) == pytest.approx((0, 255, 0), abs=5)  # BT.709
     assert coloured((145, 54, 34), colorspace=6, color_range=1) == pytest.approx((0, 255, 0), abs=5)  # BT.601
     assert coloured((16, 128, 128), color_range=2) == pytest.approx((16, 16, 16), abs=3)
+
+
+@pytest.mark.parametrize(("matrix", "name"), [(8, "YCgCo"), (10, "BT.2020 constant luminance")])
+def test_colours_that_cannot_be_converted_are_not_called_damage(matrix, name):
+    with pytest.raises(InvalidRequestError, match=f"^the video's colour space is not supported.*{name}"):
+        coloured((128, 128, 128), colorspace=matrix)
 
 
 def test_the_white_of_a_video_of_high_dynamic_range_is_not_grey():
@@ -197,7 +259,7 @@ def test_what_is_no_video_is_refused_with_the_cause(make, cause):
         played(make())
 
 
-@pytest.mark.parametrize("name", ["mp4", "mp4 for the web", "mkv", "avi with reordered frames", "flv", "gif"])
+@pytest.mark.parametrize("name", ["mp4", "mp4 for the web", "mkv", "avi with reordered frames", "flv", "wmv", "gif"])
 def test_a_truncated_file_is_refused(name, tmp_path):
     if name in FILES:
         data = FILES[name]()
@@ -206,6 +268,25 @@ def test_a_truncated_file_is_refused(name, tmp_path):
     for share in (0.01, 0.3, 0.5, 0.7):
         with pytest.raises(InvalidRequestError, match="truncated"):
             played(data[: int(len(data) * share)])
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("matroska", "libx264"), ("flv", "flv"), ("asf", "wmv2")])
+def test_a_long_pause_does_not_hide_a_cut(kind, codec):
+    data = film(scenes(2, 40, 160, 120), kind, codec, times=[0, *(20 + index / 10 for index in range(39))])
+    video, draw = opened(data), random.Random(kind)
+    assert video.count / video.fps == pytest.approx(23.9, abs=0.11)
+    for _ in range(10):
+        cut = data[: int(len(data) * draw.uniform(0.2, 0.8))]
+        for file in (cut, cut.ljust(len(data), b"\0")):
+            with pytest.raises(InvalidRequestError, match="truncated"):
+                opened(file)
+
+
+def test_a_cut_between_fragments_is_refused_if_they_are_listed(tmp_path):
+    data = remuxed(FILES["mp4"](), "mp4", list, tmp_path / "dash.mp4", movflags="dash+global_sidx+frag_keyframe")
+    assert opened(data).count == 20
+    with pytest.raises(InvalidRequestError, match="truncated"):
+        opened(data[: data.rindex(b"moof") - 4])
 
 
 @pytest.mark.parametrize("name", FILES)

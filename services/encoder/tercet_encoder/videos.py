@@ -5,9 +5,11 @@ for the time of each frame, and once for the frames that are wanted.
 """
 
 import contextlib
+import errno
 import io
+from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import av
 import numpy as np
@@ -17,6 +19,7 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
 from tercet_common.errors import InvalidRequestError
+from tercet_encoder.containers import Ending, ending
 
 # FFmpeg reads many more, among them playlists and scripts that name files and addresses.
 _CONTAINERS = "mov,matroska,gif,avi,mpegts,mpeg,flv,asf"
@@ -27,9 +30,14 @@ MAX_FRAMES = 250_000
 MAX_FRAME_PIXELS = 8192 * 4320
 MAX_SECONDS = 24 * 3600
 _UNEVEN_FPS = 30.0
+_SLACK = 0.25  # seconds by which a header and the frames may disagree
 _THREADS = 4
 _DECODER = {"max_pixels": str(MAX_FRAME_PIXELS + (1 << 20))}  # checked before a frame is allocated, padding included
 _HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+_RARE_MATRICES = {8: "YCgCo", 10: "BT.2020 constant luminance", 11: "SMPTE 2085", 14: "ICtCp"}
+
+_Turn = tuple[bool, int, int]
+"""Whether rows and columns change places on screen, and the direction of each after that."""
 
 
 class VideoFile:
@@ -54,7 +62,8 @@ class VideoFile:
                 # A decoder that refuses a size does not tell it.
                 raise _damaged(f"its frames are unreadable or have more than {MAX_FRAME_PIXELS:,} pixels") from None
             self.height, self.width = first.height, round(first.width * (stream.sample_aspect_ratio or 1)) or 1
-            if _turn(first)[0]:
+            self._turn = _turn(first) or (False, 1, 1)  # H.264 may state it once, for the frames that follow too
+            if self._turn[0]:
                 self.height, self.width = self.width, self.height
 
     def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
@@ -64,13 +73,13 @@ class VideoFile:
             since, shown = next(decoded)
             colours = VideoReformatter()  # it keeps its tables from frame to frame
             for time, frame in decoded:
-                yield from _held(shown, moments, time, colours)
+                yield from _held(shown, moments, time, colours, self._turn)
                 if not moments:
                     return
                 since, shown = time, frame
             if self._stamped and np.count_nonzero(self._times > since) > 2:
                 raise _damaged("its last frames cannot be decoded")
-            yield from _held(shown, moments, np.inf, colours)
+            yield from _held(shown, moments, np.inf, colours, self._turn)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
@@ -103,7 +112,8 @@ class VideoFile:
     def _scan(self, container: InputContainer, stream: av.VideoStream, rate: float) -> tuple[np.ndarray, float, bool]:
         """When each frame starts, when the last ends, and whether a decoded frame knows its own time."""
         width, height = stream.codec_context.width, stream.codec_context.height
-        self._check_size(width, height, stream.frames, stream.frames * width * height)
+        listed = 0 if container.format.name == "avi" else stream.frames  # AVI counts ticks, with or without a frame
+        self._check_size(width, height, listed, listed * width * height)
         last = stream.index_entries[-1] if len(stream.index_entries) else None
         if last and "mov" in container.format.name and last.pos + last.size > len(self._data):
             raise _damaged("it ends before its last frame")
@@ -112,14 +122,16 @@ class VideoFile:
 
         stamped = container.format.name not in ("avi", "asf", "mpeg")  # these keep only the order of decoding
         spans: list[tuple[float, float]] = []
-        packets, reached, begun = 0, 0.0, False
+        reached: defaultdict[str, float] = defaultdict(float)  # by the kind of track
+        packets, begun = 0, False
         for packet in container.demux():
             if not packet.size:
                 continue
             stamp = packet.pts if stamped and packet.pts is not None else packet.dts
             start = spans[-1][1] if stamp is None and spans else _seconds(stamp, packet)
             end = start + (_seconds(packet.duration, packet) or 1 / rate)
-            reached = max(reached, end)
+            kind = packet.stream.type if packet.stream else "data"
+            reached[kind] = max(reached[kind], end)
             if packet.stream_index != stream.index:
                 continue
             packets += 1
@@ -133,14 +145,26 @@ class VideoFile:
         if not spans:
             raise _damaged("it has no frames")
         times = np.sort([start for start, _ in spans])
-        # Where frames are stored out of order, a packet's duration may be that of another frame.
-        end = spans[-1][1] if spans == sorted(spans) else float(times[-1] + np.median(np.diff(times)))
+        end = max(_end(container, stream, spans, times), self._held_until(container, stream, reached))
         if end - times[0] > MAX_SECONDS:
             raise InvalidRequestError(f"the video lasts more than {MAX_SECONDS // 3600} hours: send a shorter one")
-        stated = stream.frames / rate if container.format.name == "avi" else (container.duration or 0) / av.time_base
-        if stated - reached > 0.25 + np.diff(times).max(initial=1 / rate):
-            raise _damaged(f"it ends after {reached:.1f} of its {stated:.1f} seconds")
         return times, end, stamped
+
+    def _held_until(self, container: InputContainer, stream: av.VideoStream, reached: dict[str, float]) -> float:
+        """The header's end, if the tracks stop short of it in a file that is whole. A file that is cut is refused."""
+        name = container.format.name
+        stated = _seconds(stream.frames, stream) if name == "avi" else (container.duration or 0) / av.time_base
+        start = 0 if "matroska" in name else (container.start_time or 0) / av.time_base
+        played = max(reached["video"], reached["audio"])  # an early subtitle may last to the end
+        forgotten = name == "asf" and not stated  # FFmpeg drops the length of a WMV file whose size is wrong
+        if not forgotten and start + stated - played <= _SLACK:
+            return -np.inf
+        found = ending(self._data, name)
+        if found is Ending.CUT:
+            whole = f"of its {stated:.1f} " if stated else ""
+            raise _damaged(f"it ends after {played - start:.1f} {whole}seconds")
+        unexplained = stated - max(reached.values()) > _SLACK and "mov" not in name  # MP4 has a length for each track
+        return stated if found is Ending.WHOLE and unexplained else -np.inf
 
     def _unwanted(self, stream: av.VideoStream, moments: list[float]) -> set[float]:
         """The times of frames that need decoding only if others build on them, which H.264 states reliably."""
@@ -172,8 +196,8 @@ class VideoFile:
             raise _damaged("no frame can be decoded")
 
 
-def _seconds(ticks: int | None, packet: av.Packet) -> float:
-    return float((ticks or 0) * (packet.time_base or 0))
+def _seconds(ticks: int | None, of: av.Packet | av.VideoStream) -> float:
+    return float((ticks or 0) * (of.time_base or 0))
 
 
 def _refuse(url: str, flags: int, options: object) -> NoReturn:
@@ -199,6 +223,19 @@ def _main_stream(container: InputContainer) -> av.VideoStream:
     return stream
 
 
+def _end(
+    container: InputContainer, stream: av.VideoStream, spans: list[tuple[float, float]], times: np.ndarray
+) -> float:
+    """When the last frame leaves the screen. A recording that ends on a still screen holds it for long."""
+    end = spans[-1][1] if spans == sorted(spans) else float(times[-1] + np.median(np.diff(times)))
+    stated = max(spans)[1]
+    if "mov" in container.format.name:
+        # Where frames are stored out of order, a packet's duration may be that of another frame, so the track's counts.
+        # A file in fragments lists no frames, and measures its track from zero.
+        stated = _seconds(stream.duration, stream) + (_seconds(stream.start_time, stream) if stream.frames else 0)
+    return stated if stated - end > _SLACK else end
+
+
 def _pace(times: np.ndarray, end: float, rates: list[float]) -> tuple[int, float]:
     """The count and rate of frames: the file's own, if one of its stated `rates` fits every frame."""
     starts, seconds = times - times[0], end - times[0]
@@ -209,32 +246,46 @@ def _pace(times: np.ndarray, end: float, rates: list[float]) -> tuple[int, float
     return max(round(seconds * fps), 1), fps
 
 
-def _held(frame: av.VideoFrame, moments: list[float], until: float, colours: VideoReformatter) -> Iterator[np.ndarray]:
+def _held(
+    frame: av.VideoFrame, moments: list[float], until: float, colours: VideoReformatter, turn: _Turn
+) -> Iterator[np.ndarray]:
     """The frame once for each moment before `until`. Those are taken from the end of the list."""
     pixels = None
     while moments and moments[-1] < until:
         moments.pop()
-        pixels = _as_seen(frame, colours) if pixels is None else pixels
+        pixels = _as_seen(frame, colours, turn) if pixels is None else pixels
         yield pixels
 
 
-def _as_seen(frame: av.VideoFrame, colours: VideoReformatter) -> np.ndarray:
+def _as_seen(frame: av.VideoFrame, colours: VideoReformatter, turn: _Turn) -> np.ndarray:
     """Upright, on white, and with high dynamic range mapped to the usual one."""
     if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
-        clear = Image.fromarray(colours.reformat(frame, format="rgba", threads=1).to_ndarray())
+        clear = Image.fromarray(_convert(frame, colours, format="rgba"))
         pixels = np.array(Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear))[:, :, :3]
     else:
         curve, primaries = (ColorTrc.BT709, ColorPrimaries.BT709) if frame.color_trc in _HDR else (None, None)
-        usual = colours.reformat(frame, format="rgb24", dst_color_trc=curve, dst_color_primaries=primaries, threads=1)
-        pixels = usual.to_ndarray()
-    sideways, down, across = _turn(frame)
+        pixels = _convert(frame, colours, format="rgb24", dst_color_trc=curve, dst_color_primaries=primaries)
+    sideways, down, across = _turn(frame) or turn
     return np.ascontiguousarray((pixels.swapaxes(0, 1) if sideways else pixels)[::down, ::across])
 
 
-def _turn(frame: av.VideoFrame) -> tuple[bool, int, int]:
-    """Whether rows and columns change places on screen, and the direction of each after that."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+def _convert(frame: av.VideoFrame, colours: VideoReformatter, **target: Any) -> np.ndarray:
+    try:
+        return colours.reformat(frame, threads=1, **target).to_ndarray()
+    except av.FFmpegError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        matrix = _RARE_MATRICES.get(frame.colorspace, frame.colorspace)
+        raise InvalidRequestError(
+            f"the video's colour space is not supported ({frame.format.name}, matrix {matrix}, "
+            f"primaries {frame.color_primaries}, transfer {frame.color_trc}): convert it to BT.709"
+        ) from None
+
+
+def _turn(frame: av.VideoFrame) -> _Turn | None:
+    if not (matrix := frame.side_data.get("DISPLAYMATRIX")):
+        return None
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     sideways = abs(b) > abs(a)
     down, across = (b, c) if sideways else (d, a)
     return sideways, -1 if down < 0 else 1, -1 if across < 0 else 1
