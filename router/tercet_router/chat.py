@@ -12,7 +12,7 @@ from tercet_router.formats import QWEN, find_call_format, find_thinking
 from tercet_router.reply import ReplyForm
 from tercet_router.template import ChatTemplate, Message
 from tercet_router.tokenizer import Tokenizer
-from tercet_router.tools import fit_history, read_call, read_tools, spell_out
+from tercet_router.tools import fit_history, fit_to_tags, read_call, read_tools, spell_out
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # Arguments of the renderer, which a template variable must not replace.
@@ -53,6 +53,7 @@ class ChatRenderer:
         messages = [self._message(message) for message in chat.messages]
         if self._calls:
             messages = fit_history(messages, self._calls)
+            tools = fit_to_tags(tools, messages, self._escape_outsider) if self._calls.tagged else tools
         else:
             messages, tools = spell_out(messages, tools, self._template.knows_system), []
         text = self._template.render(messages, tools or None, **self._options(chat))

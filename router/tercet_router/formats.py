@@ -23,6 +23,7 @@ class CallFormat:
     marks: tuple[str, ...] = ()  # What may be a special token, up to the first arguments.
     short_ids: bool = False  # The template takes only ids of nine letters and digits.
     one_a_turn: bool = False  # The template takes only one call in a message.
+    tagged: bool = False  # The arguments are not JSON but tags, as in `tercet_common.parameters`, and end at `tail`.
 
 
 QWEN = CallFormat(
@@ -60,7 +61,26 @@ LLAMA = CallFormat(
     tail=r"\}(; ?|\n)?",
     one_a_turn=True,
 )
-CALL_FORMATS = (QWEN, MISTRAL_LIST, MISTRAL_ARGS, LLAMA)
+NEMOTRON = CallFormat(
+    signature=r'<TOOLCALL>\[\{"name": "probe"',
+    trigger="<TOOLCALL>",
+    opening=r"<TOOLCALL>\[",
+    head=r'\{"name": "',
+    neck='", "arguments": ',
+    tail=r"\}(, )?",
+    closing=r"\]</TOOLCALL>\n?",
+    marks=("<TOOLCALL>",),
+)
+QWEN_TAGS = CallFormat(
+    signature=r"<tool_call>\n<function=probe>\n<parameter=x>\n1\n</parameter>",
+    trigger="<tool_call>",
+    head=r"<tool_call>\n<function=",
+    neck=r">\n",
+    tail=r"</function>\n</tool_call>\n{0,2}",
+    marks=("<tool_call>",),
+    tagged=True,
+)
+CALL_FORMATS = (QWEN, MISTRAL_LIST, MISTRAL_ARGS, LLAMA, NEMOTRON, QWEN_TAGS)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,11 @@
 """Splits a reply's text into reasoning, text and tool calls as it arrives. How the text is cut makes no difference."""
 
 import enum
+import json
 import re
 import secrets
 
+from tercet_common.parameters import KEY_END, KEY_START, VALUE_END, WORDS, Parameters, json_look
 from tercet_common.text import overhang
 from tercet_proto import inference_pb2 as api
 from tercet_router.reply import ReplyForm
@@ -11,6 +13,9 @@ from tercet_router.reply import ReplyForm
 # More than any format has from its trigger to the arguments, with the longest name.
 _LONGEST_HEADER = 200
 _JSON_MARK = re.compile(r'\\.?|["{}]', re.DOTALL)
+_PARAMETER = re.compile(rf"\n?(?:{KEY_START}(?P<key>.*){KEY_END}|</function>)")
+# What more text may yet show to be a string.
+_WORD, _NUMERAL = re.compile(r"[a-zA-Z]{0,5}"), re.compile(r"[-+.0-9eE]*")
 
 
 class State(enum.Enum):
@@ -21,6 +26,9 @@ class State(enum.Enum):
     TEXT = enum.auto()  # A call may begin.
     ONLY_TEXT = enum.auto()
     ARGUMENTS = enum.auto()
+    BETWEEN_PARAMETERS = enum.auto()  # These three are for arguments that are tags.
+    VALUE_START = enum.auto()
+    VALUE = enum.auto()
     BETWEEN_CALLS = enum.auto()
 
 
@@ -37,6 +45,9 @@ class ReplyParser:
         self._calls = 0
         self._depth = 0
         self._in_string = False
+        self._parameters = Parameters(True)  # Of the tool that is being called.
+        self._types: frozenset[str] = frozenset()  # Of the parameter that is being read.
+        self._comma = ""
         # What has been parsed since `move_to`. A call comes with the pieces of its arguments.
         self._reasoning: list[str] = []
         self._content: list[str] = []
@@ -119,7 +130,11 @@ class ReplyParser:
         self._pieces.append((api.ToolCall(index=self._calls, id=label, name=header["name"]), []))
         self._calls += 1
         self._text = self._text[header.end() :]
-        return State.ARGUMENTS
+        if not self._form.calls.tagged:
+            return State.ARGUMENTS
+        self._parameters, self._comma = Parameters(self._form.schemas[header["name"]]), ""
+        self._give("{")
+        return State.BETWEEN_PARAMETERS
 
     def _arguments(self, final: bool) -> State | None:
         end, state = len(self._text), None
@@ -133,12 +148,47 @@ class ReplyParser:
                 if self._depth == 0:
                     end, state = mark.end(), State.BETWEEN_CALLS
                     break
-        if end:
+        self._give(self._text[:end])
+        self._text = self._text[end:]
+        return state
+
+    def _between_parameters(self, final: bool) -> State | None:
+        if not (tag := _PARAMETER.match(self._text)):
+            return None
+        self._text = self._text[tag.end() :]
+        if tag["key"] is None:
+            self._give("}")
+            return State.BETWEEN_CALLS
+        self._give(f"{self._comma}{json.dumps(tag['key'], ensure_ascii=False)}: ")
+        self._types, self._comma = self._parameters.types(tag["key"]), ", "
+        return State.VALUE_START
+
+    def _value_start(self, final: bool) -> State | None:
+        value, whole = self._value_so_far()
+        if not whole and (_WORD.fullmatch(value) or ("integer" in self._types and _NUMERAL.fullmatch(value))):
+            return None
+        self._in_string = not re.match(json_look(self._types), value)
+        if self._in_string:
+            self._give('"')
+        elif value in WORDS:
+            self._text = WORDS[value] + self._text.removeprefix(value)
+        return State.VALUE
+
+    def _value(self, final: bool) -> State | None:
+        value, whole = self._value_so_far()
+        self._give(json.dumps(value, ensure_ascii=False)[1 : None if whole else -1] if self._in_string else value)
+        self._text = self._text[len(value) :].removeprefix(VALUE_END)
+        return State.BETWEEN_PARAMETERS if whole else None
+
+    def _value_so_far(self) -> tuple[str, bool]:
+        value, end, _ = self._text.partition(VALUE_END)
+        return (value, True) if end else (value[: len(value) - overhang(value, [VALUE_END])], False)
+
+    def _give(self, arguments: str) -> None:
+        if arguments:
             if not self._pieces:
                 self._pieces.append((api.ToolCall(index=self._calls - 1), []))
-            self._pieces[-1][1].append(self._text[:end])
-            self._text = self._text[end:]
-        return state
+            self._pieces[-1][1].append(arguments)
 
     def _between_calls(self, final: bool) -> State | None:
         if header := self._form.header.search(self._text):
@@ -164,5 +214,8 @@ class ReplyParser:
         State.TEXT: _free_text,
         State.ONLY_TEXT: _only_text,
         State.ARGUMENTS: _arguments,
+        State.BETWEEN_PARAMETERS: _between_parameters,
+        State.VALUE_START: _value_start,
+        State.VALUE: _value,
         State.BETWEEN_CALLS: _between_calls,
     }

@@ -72,7 +72,11 @@ class ReplyForm:
     def _calls(self) -> Format:
         form = self.calls
         # Each schema is a document of its own, so the $defs of two tools cannot clash.
-        named = (_sequence(_literal(name), _regex(form.neck), _schema(schema)) for name, schema in self.schemas.items())
+        style = {"style": "qwen_xml"} if form.tagged else {}
+        named = (
+            _sequence(_literal(name), _regex(form.neck), _schema(schema) | style)
+            for name, schema in self.schemas.items()
+        )
         call = _sequence(_regex(form.head), _either(*named), _regex(form.tail))
         calls = {"type": "plus", "content": call} if self.many_calls else call
         return _sequence(_regex(form.opening), calls, _regex(form.closing))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from tercet_common.errors import InvalidRequestError
@@ -42,7 +43,7 @@ def read_tools(chat: api.Chat) -> tuple[list[Message], dict[str, Any]]:
         kind = parameters.get("type", "object")
         if "object" not in (kind if isinstance(kind, list) else [kind]):
             raise InvalidRequestError(f'The schema of the tool {tool.name!r} must have the type "object".', "tools")
-        schemas[tool.name] = {**parameters, "type": "object"} if parameters else _NO_ARGUMENTS
+        schemas[tool.name] = {**parameters, "type": "object", "nullable": False} if parameters else _NO_ARGUMENTS
         function: Message = {"name": tool.name}
         if tool.description:
             function["description"] = tool.description
@@ -93,6 +94,25 @@ def fit_history(messages: list[Message], form: CallFormat) -> list[Message]:
             message["tool_calls"] = calls[:1]
             unasked = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in reversed(calls[1:])]
     return [*fitted, *reversed(unasked)]
+
+
+def fit_to_tags(tools: list[Message], messages: list[Message], escape: Callable[[str], str]) -> list[Message]:
+    """Templates of this form put keys and names in angle brackets, where `|im_end|` would become a control token."""
+
+    def inside(name: str) -> str:
+        return escape(f"<{name}>")[1:-1]
+
+    def keys(value: Any) -> Any:
+        return {inside(key): keys(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+    for call in (call["function"] for message in messages for call in message.get("tool_calls", [])):
+        given = call["arguments"]  # Text if it was cut off, which has no tags to go in.
+        call.update(
+            name=inside(call["name"]), arguments=keys(given) if isinstance(given, dict) else {"arguments": given}
+        )
+    for tool in tools:
+        tool["function"].setdefault("parameters", {"type": "object", "properties": {}})  # Some insist on them.
+    return [keys(tool) for tool in tools]
 
 
 def _fitted_id(given: str, form: CallFormat) -> str:

@@ -15,7 +15,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tercet_common.errors import InvalidRequestError
-from tests.support.grammars import accepts, after, allowed, build, pieces, tokenizer, walks
+from tests.support.grammars import accepts, after, allowed, build, pieces, random_schema, tokenizer, walks
 
 
 def assert_only_valid(schema, count=24, **options):
@@ -25,55 +25,6 @@ def assert_only_valid(schema, count=24, **options):
     for text in texts:
         assert validator.is_valid(json.loads(text)), f"{text!r} does not fit {json.dumps(schema)}"
     return texts
-
-
-_VALUES = [None, True, False, 0, 1, 1.0, -3, 2.5, "", "a", "ab", 'q"\n', "中😀", [], [1], {}, {"a": 1}]
-_PATTERNS = ["^a", "b$", "^[a-c]+$", r"^\d{2,3}$", r'^["\\\n]+$', r"^[^a]\W$", "^(?!a).{1,3}$", "^(é|中)*$", r"^\S\s"]
-
-
-def random_schema(draw, depth):
-    def inner():
-        return random_schema(draw, depth - 1) if depth else draw.choice([True, False, {}, {"type": "integer"}])
-
-    def several():
-        return [inner() for _ in range(draw.randint(1, 3))]
-
-    def bound():
-        return draw.choice([0, 1, -1, 7, 100, -25, 0.5, -0.25, 9.99, 1e-3])
-
-    def count():
-        return draw.randint(0, 3)
-
-    keywords = {
-        "string": {"pattern": lambda: draw.choice(_PATTERNS), "minLength": count, "maxLength": count},
-        "number": {
-            **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], bound),
-            "multipleOf": lambda: draw.choice([2, 3, 10]),
-        },
-        "array": {"items": inner, "prefixItems": several, "minItems": count, "maxItems": count},
-        "object": {
-            "properties": lambda: {key: inner() for key in draw.sample(["a", "ab", 'q"', "é"], count())},
-            "required": lambda: draw.sample(["a", "ab", "b"], count()),
-            "additionalProperties": inner,
-            "patternProperties": lambda: {pattern: inner() for pattern in draw.sample(_PATTERNS, count())},
-            "propertyNames": lambda: draw.choice([{"maxLength": 1}, {"enum": ["a", "b"]}, {"pattern": "^a"}]),
-            "minProperties": count,
-            "maxProperties": count,
-        },
-    }
-    anywhere = {
-        **dict.fromkeys(["anyOf", "allOf", "oneOf"], several),
-        "not": inner,
-        "enum": lambda: draw.sample(_VALUES, 4),
-        "const": lambda: draw.choice(_VALUES),
-        "uniqueItems": lambda: True,
-        "$ref": lambda: draw.choice(["#", "#/$defs/shared"]),
-    }
-    kind = draw.choice([*keywords, "object", "integer", "boolean", "null"])
-    schema = {"type": draw.choice([kind, kind, kind, sorted({kind, "null"})])} if draw.random() < 0.8 else {}
-    own = keywords.get("number" if kind == "integer" else kind, {})
-    schema |= {keyword: make() for keyword, make in own.items() if draw.random() < 0.35}
-    return schema | {keyword: make() for keyword, make in anywhere.items() if draw.random() < 0.06}
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -52,7 +52,7 @@ class Model:
         _script.update(prompt=prompt_tokens, tokens=[*self.tokenizer.encode(text), self.tokenizer.eos_token_id])
 
     def think(self, text):
-        return f"<think>\n{text}\n</think>\n\n" if self.family == "qwen" else f"[THINK]{text}[/THINK]"
+        return f"<think>\n{text}\n</think>\n\n" if "qwen" in self.family else f"[THINK]{text}[/THINK]"
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +118,16 @@ def test_a_random_model_that_must_call_gives_valid_calls_in_every_choice(model, 
     choices = model.ask(asked, model.think("Hm.") if model.thinks else None, n=4, **search)
     assert [len(valid_calls(choice)) for choice in choices] == [1] * 4
     assert not any(choice.text for choice in choices)
+
+
+def test_arguments_that_are_tags_come_as_json_after_reasoning_and_in_every_choice(started):
+    model = started("qwen_tags")
+    (choice,) = model.ask(chat("Go", tools=TOOLS), model.think("Hm.") + "So:\n" + written_calls(model.family, CALLS))
+    assert (choice.reasoning, choice.text, valid_calls(choice)) == ("Hm.", "So:", CALLS)
+    asked = chat("Go", tools=TOOLS, tool_choice={"name": "weather"})
+    for search in ({"sampling": {"temperature": 1.5, "seed": 3}}, {"beams": {"width": 2}}):
+        choices = model.ask(asked, model.think("Hm."), n=2, **search)
+        assert [name for choice in choices for name, _ in valid_calls(choice)] == ["weather"] * 2
 
 
 def test_a_named_tool_is_the_one_called(model):

@@ -5,30 +5,20 @@ import pytest
 
 from tercet_proto import inference_pb2 as api
 from tercet_router import formats
-from tercet_router.parser import ReplyParser
 from tercet_router.reply import ReplyForm
-from tests.support.chats import joined, summary, written_calls
+from tests.support.chats import parse, written_calls
 
 FORMATS = {
     "qwen": formats.QWEN,
     "llama": formats.LLAMA,
     "mistral_list": formats.MISTRAL_LIST,
     "mistral_args": formats.MISTRAL_ARGS,
+    "nemotron": formats.NEMOTRON,
+    "qwen_tags": formats.QWEN_TAGS,
 }
 NAMES = ["get", "get_all", "a.b"]
 SCRAPS = ["a", " ", "\n", "{", "}", '"', "\\", "<", "<tool", "</think", "[", "[TOOL", '{"name', "é🙂", "]"]
 MARKS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", '{"name": "get", "parameters": ', "<think>"]
-
-
-def parse(form, text, rng=None):
-    parser, responses, done = ReplyParser(form), [], 0
-    while not responses or done < len(text):
-        end = done + rng.randint(0, 7) if rng else len(text)
-        responses.append(api.GenerateResponse())
-        parser.feed(text[done:end], final=end >= len(text))
-        parser.move_to(responses[-1].choices.add())
-        done = end
-    return summary(*joined(responses))
 
 
 def scribble(rng, scraps):
@@ -38,10 +28,11 @@ def scribble(rng, scraps):
 @pytest.mark.parametrize("family", FORMATS)
 def test_a_reply_gives_back_what_it_was_written_from_however_it_is_cut(family):
     rng = random.Random(family)
+    keys = [scrap for scrap in SCRAPS if scrap != "\n" or not FORMATS[family].tagged]
     for _ in range(500):
         thought = scribble(rng, SCRAPS + MARKS).strip()
         text = scribble(rng, SCRAPS).strip()
-        arguments = [{scribble(rng, SCRAPS): [{"x": scribble(rng, [*SCRAPS, *MARKS, "</think>"])}]}, {}]
+        arguments = [{scribble(rng, keys): [{"x": scribble(rng, [*SCRAPS, *MARKS, "</think>"])}]}, {}]
         calls = [(rng.choice(NAMES), rng.choice(arguments)) for _ in range(rng.randrange(4))]
         opened = rng.random() < 0.3
         form = ReplyForm(formats.THINKING[0], opened, FORMATS[family], dict.fromkeys(NAMES, True))

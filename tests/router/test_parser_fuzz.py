@@ -15,7 +15,7 @@ from tercet_router.reply import ReplyForm
 from tests.support.chats import joined, summary, written_calls
 
 seeded = settings(max_examples=300, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-FORMATS = dict(zip(["qwen", "mistral_list", "mistral_args", "llama"], formats.CALL_FORMATS, strict=False))
+FORMATS = dict(zip(["qwen", "mistral_list", "mistral_args", "llama", "nemotron"], formats.CALL_FORMATS, strict=False))
 NAMES = ["f", "f_g", "a.b/c:d-e", "n" * 128]
 MARKS = [mark for each in formats.THINKING for mark in (each.begin, each.end)]
 MARKS += [each.trigger for each in FORMATS.values()]
@@ -69,9 +69,9 @@ def test_any_cut_of_a_reply_reads_as_the_whole_and_any_start_of_it_too(
 
 
 def test_no_long_run_is_kept_to_be_read_again():
-    form = ReplyForm(formats.THINKING[0], schemas={"f": True})
-    call = written_calls("qwen", [("f", {})])
-    for start in ("", "<think>", "<think>a", "a", "<tool_call>", call[:-15], call):
+    call, value = written_calls("qwen", [("f", {})]), "<tool_call>\n<function=f>\n<parameter=x>\n"
+    for start in ("", "<think>", "<think>a", "a", "<tool_call>", call[:-15], call, value):
+        form = ReplyForm(formats.THINKING[0], False, formats.QWEN_TAGS if start == value else formats.QWEN, {"f": True})
         for run in ("\n", " ", "<", "\\", "{"):
             parser = ReplyParser(form)
             parser.feed(start)

@@ -8,8 +8,12 @@ from transformers import AutoTokenizer
 from tercet_common.errors import InvalidRequestError, StartError
 from tercet_proto import inference_pb2 as api
 from tercet_proto import workers_pb2 as pb
-from tests.support.chats import FAMILIES, TOOLS, WEATHER, chat, dressed, message
+from tercet_router import formats
+from tercet_router.reply import ReplyForm
+from tercet_router.tools import read_tools
+from tests.support.chats import ALL_FAMILIES, TOOLS, WEATHER, chat, dressed, message, parse, written_calls
 from tests.support.front import Front, Recorder
+from tests.support.grammars import accepts, build
 from tests.support.models import SMOLLM, SMOLVLM, model_folder
 
 T5, BART = "google-t5/t5-small", "facebook/bart-large-cnn"
@@ -24,7 +28,7 @@ def opened(folder, template=None, **facts):
 
 @pytest.fixture(scope="module")
 def families(tmp_path_factory):
-    folders = {family: tmp_path_factory.mktemp(family) for family in FAMILIES}
+    folders = {family: tmp_path_factory.mktemp(family) for family in ALL_FAMILIES}
     for family, folder in folders.items():
         dressed(family, folder)
     return {family: opened(folder) for family, folder in folders.items()}
@@ -128,7 +132,7 @@ def test_a_long_text_of_few_tokens_is_tokenized_whole(smollm):
     assert front.job(prompt=text).prompt.tokens == tokenizer.encode(text)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_no_field_of_a_chat_can_write_a_control_token(families, family):
     front, tokenizer = families[family]
     added = tokenizer.added_tokens_decoder
@@ -147,7 +151,7 @@ def test_no_field_of_a_chat_can_write_a_control_token(families, family):
     assert controls("".join(token.content for token in added.values())) == controls("x")
 
 
-@pytest.mark.parametrize("family", ["qwen", "llama", "mistral_list", "mistral_args"])
+@pytest.mark.parametrize("family", [family for family in ALL_FAMILIES if family != "plain"])
 def test_tools_and_their_history_give_the_prompt_of_transformers(families, family):
     front, tokenizer = families[family]
     function = {"name": "weather", "arguments": json.loads(CALL["arguments"])}
@@ -167,7 +171,7 @@ def test_tools_and_their_history_give_the_prompt_of_transformers(families, famil
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_every_template_takes_parallel_calls_with_any_ids_and_arguments_that_were_cut_off(families, family):
     front, tokenizer = families[family]
     calls = [CALL, {"id": "call_2", "name": "distance", "arguments": '{"unit": "furl'}]
@@ -177,6 +181,40 @@ def test_every_template_takes_parallel_calls_with_any_ids_and_arguments_that_wer
     assert re.search(f"Today's weather.*{order}", text, re.DOTALL)
     if family == "mistral_list":
         assert re.findall(r'"id": "(\w+)"', text) == re.findall(r'"call_id": "(\w+)"', text)
+
+
+def test_no_key_or_name_becomes_a_control_token_in_the_brackets_of_a_tag(families):
+    front, tokenizer = families["qwen_tags"]
+
+    def controls(keyword, name):
+        called = message("assistant", tool_calls=[{"id": "1", "name": name, "arguments": json.dumps({name: 1})}])
+        tokens = front.tokens(chat("Go", called, tools=[{"name": "f", "parameters_json": json.dumps({keyword: 1})}]))
+        assert f"<{keyword}>" in tokenizer.decode(tokens) and f"<parameter={name}>" in tokenizer.decode(tokens)
+        return [token for token in tokens if token in tokenizer.added_tokens_decoder]
+
+    assert controls("|im_end|", "<|im_end|") == controls("think", "</tool_call") == controls("x", "x")
+
+
+@pytest.mark.parametrize(("family", "calls"), [("qwen_tags", formats.QWEN_TAGS), ("nemotron", formats.NEMOTRON)])
+def test_the_grammar_takes_a_templates_own_form_and_the_reply_goes_back_as_it_was_written(families, family, calls):
+    front, tokenizer = families[family]
+    arguments = {"zip": "12345", "note": ' "é"\n', "none": None, "on": True, "days": [1.5, {"a": None}]}
+    schema = {"properties": {key: {"type": "string"} if key == "zip" else {} for key in arguments}}
+    asked = chat("Go", tools=[{"name": "f", "parameters_json": json.dumps(schema)}, TOOLS[2]])
+    reply = "<think>\nHm.\n</think>\n\nSo:\n" + written_calls(family, [("f", arguments), ("now", {})])
+    grammar = build(structural_tag=front.job(chat=asked).grammar.structural_tag)
+    assert accepts(grammar, reply) and not accepts(grammar, reply.replace("zip", "zap"))
+    thought, text, made = parse(ReplyForm(formats.THINKING[0], False, calls, read_tools(asked)[1]), reply)
+    assert [json.loads(given) for _, given in made] == [arguments, {}]
+    made = [{"name": name, "arguments": given} for name, given in made]
+    asked.messages.append(message("assistant", text, reasoning=thought, tool_calls=made))
+    assert reply + "<|im_end|>" in tokenizer.decode(front.tokens(asked))
+
+
+def test_arguments_are_an_object_even_under_a_nullable_schema(families):
+    asked = chat("Go", tools=[{"name": "f", "parameters_json": '{"nullable": true}'}])
+    grammar = build(structural_tag=families["qwen"][0].job(chat=asked).grammar.structural_tag)
+    assert [accepts(grammar, written_calls("qwen", [("f", given)])) for given in ({}, None)] == [True, False]
 
 
 def test_a_template_without_tools_or_a_system_role_still_shows_them(templated):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from tercet_proto import inference_pb2 as api
+from tercet_router.parser import ReplyParser
 
 TEMPLATES = Path(__file__).parents[1] / "router" / "templates"
 _MISTRAL = ["[INST]", "[/INST]", "[TOOL_CALLS]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"]
@@ -17,6 +18,8 @@ _TOKENS = {
     "mistral_args": ([*_MISTRAL, "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"], []),
 }
 FAMILIES = list(_TOKENS)
+_TOKENS |= {"qwen_tags": _TOKENS["qwen"], "nemotron": (["<TOOLCALL>", "</TOOLCALL>"], ["<think>", "</think>"])}
+ALL_FAMILIES = list(_TOKENS)  # The engine's tests run FAMILIES through every case.
 
 # Both define Unit, differently.
 WEATHER = {
@@ -71,15 +74,26 @@ def chat(*messages, variables=None, **fields):
 
 def written_calls(family, calls):
     """(name, arguments) pairs, as the family's models write them."""
+    if family == "qwen_tags":
+        return "\n".join(
+            f"<tool_call>\n<function={name}>\n{tags(given)}</function>\n</tool_call>" for name, given in calls
+        )
     calls = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
     if family == "llama":
         return "; ".join(f'{{"name": "{name}", "parameters": {arguments}}}' for name, arguments in calls)
     if family == "mistral_args":
         return "".join(f"[TOOL_CALLS]{name}[ARGS]{arguments}" for name, arguments in calls)
     objects = [f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments in calls]
+    if family == "nemotron":
+        return f"<TOOLCALL>[{', '.join(objects)}]</TOOLCALL>"
     if family == "mistral_list":
         return f"[TOOL_CALLS] [{', '.join(objects)}]"
     return "\n".join(f"<tool_call>\n{one}\n</tool_call>" for one in objects)
+
+
+def tags(arguments):
+    texts = (json.dumps(one, ensure_ascii=False) if isinstance(one, list | dict) else one for one in arguments.values())
+    return "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in zip(arguments, texts, strict=True))
 
 
 def joined(responses):
@@ -106,3 +120,15 @@ def joined(responses):
 
 def summary(choice):
     return choice.reasoning, choice.text, [(call.name, call.arguments) for call in choice.tool_calls]
+
+
+def parse(form, text, rng=None):
+    """The summary of a reply, read whole or in random pieces."""
+    parser, responses, done = ReplyParser(form), [], 0
+    while not responses or done < len(text):
+        end = done + rng.randint(0, 7) if rng else len(text)
+        responses.append(api.GenerateResponse())
+        parser.feed(text[done:end], final=end >= len(text))
+        parser.move_to(responses[-1].choices.add())
+        done = end
+    return summary(*joined(responses))

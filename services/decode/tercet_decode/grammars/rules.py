@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from tercet_decode.grammars.automata import Automaton, Characters, complement, determinize, whole
 
+MARK = "\x1a"  # Under a structural tag, what a special token begins with.
+
 
 @dataclass(eq=False)
 class Rule:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from tercet_decode.grammars.automata import TEXT, Characters, among, determinize, group, holds, union, whole, without
-from tercet_decode.grammars.rules import Part, Rule, hinted, literal, one_of, regex, repeat_class, states_of
+from tercet_decode.grammars.rules import MARK, Part, Rule, hinted, literal, one_of, regex, repeat_class, states_of
 
 QUOTE = literal('"')
 _AFTER_VALUE = r"[ \n\t]* [,}\]:]"
@@ -74,13 +74,26 @@ def anywhere(pattern: str) -> str:
     return "(?s:.*)" + group(pattern)
 
 
+def is_writable(text: str) -> bool:
+    """Whether a bare string may have these characters."""
+    return all(holds(_WRITABLE, ord(character)) for character in text)
+
+
 @functools.lru_cache(256)
-def string(expressions: tuple[str, ...] = (), least: int = 0, most: int | None = None) -> Rule:
-    """A string of `least` to `most` characters that every expression matches from its start."""
+def string(expressions: tuple[str, ...] = (), least: int = 0, most: int | None = None, end: str = "") -> Rule:
+    """A string of `least` to `most` characters that every expression matches from its start.
+
+    With `end`, which has a line break, it is bare: it has no quotes or escapes, and runs to the first `end`.
+    """
+    opening, closing, spell = ([], literal(end), _bare) if end else ([QUOTE], QUOTE, _spell)
     if most is not None and most < least:
         return Rule([])
-    if not expressions and not least and most is None:
-        return Rule([[QUOTE, _REST_OF_STRING]])
+    if not expressions and most is None:
+        if not end and not least:
+            return Rule([[QUOTE, _REST_OF_STRING]])
+        if end and least <= 1:  # xgrammar's free text takes one pass over the vocabulary, not one for each state.
+            first = [one_of(without(_WRITABLE, among(end[0])))] * least
+            return Rule([[*first, _free_text(end), closing]])
     automaton = determinize(expressions, _WRITABLE)
     if repeat := automaton.as_repeat():
         characters, shortest, longest = repeat
@@ -88,11 +101,14 @@ def string(expressions: tuple[str, ...] = (), least: int = 0, most: int | None =
         most = min((limit for limit in (most, longest) if limit is not None), default=None)
         if most is not None and most < least:
             return Rule([])
-        bare = without(characters, among(_ESCAPED))
+        bare = without(characters, among("\n" if end else _ESCAPED))
         if bare and (least > 16 or (most is not None and most < _LONG)):
             # Counting a plain class is the one way that is quick both to compile and to run. It has no escapes.
-            return Rule([[QUOTE, repeat_class(bare, least, most), QUOTE]])
+            return Rule([[*opening, repeat_class(bare, least, most), closing]])
         expressions = (whole(one_of(characters) + "*"),)
+    if end:  # Where each count is a state, one line keeps them few.
+        barred = "\n" if most is not None and most < _LONG else end
+        expressions += (f"(?!(?s:.*){re.escape(barred)})",)
     if least:
         expressions += (f"(?s:.{{{least}}})",)
     automaton = determinize(expressions, _WRITABLE)
@@ -101,11 +117,20 @@ def string(expressions: tuple[str, ...] = (), least: int = 0, most: int | None =
         overrun = automaton.longest_run(final_too=False)
         if most >= _LONG and overrun is not None and overrun <= most // 2:
             counted = Rule(
-                [[states_of(automaton, spell=_spell, lookahead=[QUOTE])[0]]], f"[max_chars={most - overrun}]"
+                [[states_of(automaton, spell=spell, lookahead=[closing])[0]]], f"[max_chars={most - overrun}]"
             )
-            return Rule([[QUOTE, counted, QUOTE]])
+            return Rule([[*opening, counted, closing]])
         automaton = determinize([*expressions, whole(f"(?s:.{{0,{most}}})")], _WRITABLE)
-    return Rule([[QUOTE, states_of(automaton, [QUOTE], _spell)[0]]])
+    return Rule([[*opening, states_of(automaton, [closing], spell)[0]]])
+
+
+@functools.cache
+def _free_text(end: str) -> Rule:
+    return Rule([[f"TagDispatch(loop_after_dispatch=false, excludes=({literal(end)}, {literal(MARK)}))"]])
+
+
+def _bare(characters: Characters) -> Iterator[Sequence[Part]]:
+    yield [one_of(characters)]
 
 
 def _spell(characters: Characters) -> Iterator[Sequence[Part]]:

@@ -10,7 +10,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import referencing.exceptions
@@ -23,6 +23,8 @@ from tercet_decode.grammars.rules import Part, Rule, literal
 
 MAX_WHITESPACE = 21
 
+Key = str | tuple[Case, list[str]]  # A declared key, or any that fits this case and these expressions.
+Member = Callable[[Key, Sequence[Schema]], list[Part]]
 
 _UNENFORCEABLE = {
     "object": ("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
@@ -30,23 +32,26 @@ _UNENFORCEABLE = {
 }
 
 
-def schema_rule(schema: Any, whitespace: int = MAX_WHITESPACE) -> Rule:
+def schema_rule(schema: Any, whitespace: int = MAX_WHITESPACE, converter: type["Converter"] | None = None) -> Rule:
     """Raises ValueError, with the cause."""
     if not isinstance(schema, dict | bool):
         raise ValueError("a schema must be a JSON object")
     try:
-        return _Converter(schema, whitespace).value([schema])
+        return (converter or Converter)(schema, whitespace).whole(schema)
     except referencing.exceptions.Unresolvable as error:
         raise ValueError(f"$ref {error.ref!r} points to nothing in the schema") from None
     except re.error as error:
         raise ValueError(f"pattern {error.pattern!r} is not valid: {error}") from None
 
 
-class _Converter:
+class Converter:
     def __init__(self, root: Schema, whitespace: int) -> None:
         self._document = Document(root)
         self._layout = Layout(whitespace)
         self._rules: dict[frozenset[int], Rule] = {}
+
+    def whole(self, root: Schema) -> Rule:
+        return self.value([root])
 
     def value(self, schemas: Sequence[Schema]) -> Rule:
         """The values that fit all of the schemas."""
@@ -61,12 +66,15 @@ class _Converter:
     def _options(self, case: Case) -> Iterator[Sequence[Part]]:
         if (values := self._document.listed(case)) is not None:
             yield from ([literal(text)] for text in dict.fromkeys(map(_dump, values)))
-            return
+        else:
+            yield from self._typed(case, self._types(case))
+
+    def _types(self, case: Case) -> list[str]:
         types = case.types(guess=True)
         for keyword, others in case.avoided:
             for other in others:
                 if other is True or other == {}:
-                    return
+                    return []
                 if not self._document.excludes(case, other):
                     raise refusal(
                         keyword, "here" if keyword == "not" else "where a value may fit two branches: use anyOf"
@@ -75,13 +83,17 @@ class _Converter:
             for keyword in _UNENFORCEABLE.get(name, ()):
                 if any(value is not True or keyword == "contains" for value in case.all(keyword)):
                     raise refusal(keyword)
+        return types
+
+    def _typed(self, case: Case, types: list[str]) -> Iterator[Sequence[Part]]:
+        for name in types:
             match name:
                 case "object":
-                    yield from self._object(case)
+                    yield from self._object(case, self._layout, self._member)
                 case "array":
                     yield from self._array(case)
                 case "string":
-                    yield [_string(case)]
+                    yield [string_rule(case)]
                 case "number" | "integer" if name == "number" or "number" not in types:
                     yield [_number(case, integer=name == "integer")]
                 case "boolean":
@@ -129,7 +141,10 @@ class _Converter:
                 values.append(value)
         return self._layout.choose([([literal(_dump(value))], False) for value in values], least, most)
 
-    def _object(self, case: Case) -> Iterator[Sequence[Part]]:
+    def _member(self, key: Key, schemas: Sequence[Schema]) -> list[Part]:
+        return [literal(_dump(key)) if isinstance(key, str) else string_rule(*key), *COLON, self.value(schemas)]
+
+    def _object(self, case: Case, layout: Layout, member: Member) -> Iterator[Sequence[Part]]:
         required, names = case.required(), case.all("propertyNames")
         listed = [self._document.listed(named) for named in self._document.cases(names)]
         keys = case.declared()
@@ -137,25 +152,24 @@ class _Converter:
             keys += [key for key in itertools.chain(*filter(None, listed)) if isinstance(key, str)]
         members: list[tuple[Sequence[Part], bool]] = []
         for key in dict.fromkeys(keys):
-            value = self.value(case.under(key) if self._document.fits(key, names) else [False])
-            members.append(([literal(_dump(key)), *COLON, value], key in required))
+            schemas = case.under(key) if self._document.fits(key, names) else [False]
+            members.append((member(key, schemas), key in required))
         least, most = case.range("Properties")
         if most is not None and most < least:
             return
         other = None
         if case.has_other_keys() and None in listed:
-            other = Rule(list(self._other_members(case, keys)))
+            other = Rule(list(self._other_members(case, keys, member)))
             # Nothing stops a model from writing a key twice, so such members count for one.
             if least > len(members) + 1:
                 raise refusal("minProperties", "above 1 on keys that are not declared")
         if not least and not required:
-            yield self._layout.enclose("{}")
-        yield self._layout.enclose("{}", self._layout.choose(members, least, most, other))
+            yield layout.enclose("{}")
+        yield layout.enclose("{}", layout.choose(members, least, most, other))
 
-    def _other_members(self, case: Case, keys: list[str]) -> Iterator[Sequence[Part]]:
+    def _other_members(self, case: Case, keys: list[str], member: Member) -> Iterator[Sequence[Part]]:
         """Members with undeclared keys. Such a key matches one of the patternProperties, or none."""
         patterns = list(dict.fromkeys(itertools.chain(*case.all("patternProperties"))))
-        undeclared = [f"(?!{whole('|'.join(map(re.escape, keys)))})"] if keys else []
         # Users who give patterns and say nothing of other keys mean the patterns.
         for chosen in patterns + [None] * (not patterns or bool(case.all("additionalProperties"))):
             matches = [
@@ -171,10 +185,14 @@ class _Converter:
                 if named.avoided:
                     raise refusal(named.avoided[0][0], "in propertyNames")
                 if self._document.listed(named) is None and "string" in named.types(guess=False):
-                    yield [_string(named, [*undeclared, *matches]), *COLON, self.value(schemas)]
+                    yield member((named, [*other_than(keys), *matches]), schemas)
 
 
-def _string(case: Case, expressions: Sequence[str] = ()) -> Rule:
+def other_than(keys: list[str]) -> list[str]:
+    return [f"(?!{whole('|'.join(map(re.escape, keys)))})"] if keys else []
+
+
+def string_rule(case: Case, expressions: Sequence[str] = (), end: str = "") -> Rule:
     formats = case.all("format")
     if refused := set(formats).intersection(scalars.UNENFORCEABLE_FORMATS):
         raise refusal("format", f"as {refused.pop()!r}")
@@ -182,7 +200,7 @@ def _string(case: Case, expressions: Sequence[str] = ()) -> Rule:
     patterns = case.all("pattern")
     try:
         formed = scalars.formats(formats, most)
-        return scalars.string((*expressions, *map(scalars.anywhere, patterns), *formed), least, most)
+        return scalars.string((*expressions, *map(scalars.anywhere, patterns), *formed), least, most, end)
     except ValueError as error:
         keywords = [k for k in ("pattern", "format", "minLength", "maxLength") if case.all(k)] or ["patternProperties"]
         shown = f" {patterns[0][:80]!r}" if patterns else ""

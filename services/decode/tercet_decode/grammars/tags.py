@@ -12,10 +12,9 @@ from typing import Any
 from tercet_common.vocabulary import Vocabulary
 from tercet_decode.grammars.automata import TEXT, Automaton, among, determinize, whole, without
 from tercet_decode.grammars.ebnf import checked, respell
-from tercet_decode.grammars.rules import Rule, literal, states_of, to_ebnf
+from tercet_decode.grammars.parameters import TagConverter
+from tercet_decode.grammars.rules import MARK, Rule, literal, states_of, to_ebnf
 from tercet_decode.grammars.schemas import MAX_WHITESPACE, schema_rule
-
-MARK = "\x1a"
 
 
 def spell_for_tags(vocabulary: Vocabulary) -> list[bytes]:
@@ -116,15 +115,16 @@ def _is_one(characters: tuple[tuple[int, int], ...]) -> bool:
 
 def _schema(node: dict[str, Any]) -> Rule:
     style = node.get("style", "json") if node["type"] == "json_schema" else "qwen_xml"
-    if style != "json":
-        raise ValueError(f"the style {style!r} cannot be enforced: use json")
+    if style not in ("json", "qwen_xml"):
+        raise ValueError(f"the style {style!r} cannot be enforced: use json or qwen_xml")
     for option in ("any_order", "excludes"):
         if node.get(option):
             raise ValueError(f"{option} cannot be enforced on a schema")
     whitespace = node.get("max_whitespace_cnt")
     if whitespace is not None and (not isinstance(whitespace, int) or whitespace < 1):
         raise ValueError("max_whitespace_cnt must be a positive integer")
-    return schema_rule(node.get("json_schema"), min(whitespace or MAX_WHITESPACE, MAX_WHITESPACE))
+    converter = TagConverter if style == "qwen_xml" else None
+    return schema_rule(node.get("json_schema"), min(whitespace or MAX_WHITESPACE, MAX_WHITESPACE), converter)
 
 
 def _grammar(rule: Rule) -> dict[str, str]:

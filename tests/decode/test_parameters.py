@@ -1,0 +1,157 @@
+"""Arguments as tags: what the grammar allows, the router reads as valid JSON, and what a template writes is allowed."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tercet_common.errors import InvalidRequestError
+from tercet_decode.grammars import Matchers
+from tercet_router.formats import QWEN_TAGS
+from tercet_router.reply import ReplyForm
+from tests.support.chats import parse, written_calls
+from tests.support.grammars import accepts, after, allowed, build, pieces, random_schema, tokenizer
+
+END = "\n</parameter>"
+SCRAPS = [
+    END,
+    END,
+    END + "\n</function>",
+    END[:-1],
+    "\n",
+    ">\n",
+    "a>\n",
+    *'"]}[{07\\',
+    "null",
+    "None",
+    "True",
+    "-1.5e3",
+]
+STRING = {"type": "string"}
+
+
+def compiled_for(schema):
+    form = ReplyForm(calls=QWEN_TAGS, schemas={"f": schema}, must_call=True, many_calls=False)
+    return form, build(structural_tag=form.grammar().structural_tag)
+
+
+def of_one(schema):
+    return {"type": "object", "properties": {"x": schema}, "required": ["x"]}
+
+
+def walk(compiled, rng):
+    """Random tokens and, as far as the masks allow them, scraps of the form. None if it reaches no end."""
+    start, end = "<tool_call>\n<function=f>\n", tokenizer().eos_token_id
+    matchers, text, wanted = Matchers(compiled, 1, [end]), start.encode(), []
+    assert matchers.rows[0].accept_string(start)
+    for _ in range(160):
+        (mask,) = allowed(matchers)
+        if mask[end]:
+            return text.decode(errors="replace")
+        assert mask.any(), f"A dead end after {text}"
+        if not wanted and rng.random() < 0.7:
+            wanted = tokenizer().encode(rng.choice(SCRAPS) + rng.choice(["", END]))
+        if not wanted or not mask[wanted[0]]:
+            wanted = [int(rng.choice(np.flatnonzero(mask)))]
+        text += pieces()[wanted[0]]
+        matchers.advance([0], [wanted.pop(0)])
+    return None
+
+
+def count_valid_walks(schema, rng, count):
+    form, compiled = compiled_for(schema)
+    texts = list(filter(None, (walk(compiled, rng) for _ in range(count))))
+    validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    for text in texts:
+        _, _, [(_, arguments)] = whole = parse(form, text)
+        assert validator.is_valid(json.loads(arguments)), f"{text!r} does not fit {json.dumps(schema)}"
+        assert parse(form, text, rng) == whole
+        start = text[: rng.randrange(len(text))]
+        assert parse(form, start, rng) == parse(form, start)
+        assert all(arguments.startswith(cut_off) for _, cut_off in parse(form, start)[2])
+    return len(texts)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_schemas_give_only_valid_arguments_or_are_refused(seed):
+    rng, checked = random.Random(seed), 0
+    for _ in range(30):
+        branches = [of_one(random_schema(rng, 1)), of_one(random_schema(rng, 0)), random_schema(rng, 1)]
+        schema = rng.choice([*branches, {"anyOf": branches}])
+        try:
+            checked += count_valid_walks(
+                schema | {"type": "object", "$defs": {"shared": random_schema(rng, 0)}}, rng, 4
+            )
+        except InvalidRequestError as error:
+            assert any(cause in error.message for cause in ("cannot be enforced", "no output", "$ref leads back"))
+    assert checked >= 40
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        of_one(STRING | {"minLength": 1}),
+        of_one(STRING | {"minLength": 3, "maxLength": 300}),
+        of_one({"anyOf": [STRING, {"type": "integer", "minimum": 100}, {"const": False}, {"type": "array"}]}),
+        of_one({"enum": ["7", 8, "None", None, "a" + END, "\x1a", "[", [1]]}),
+        {"anyOf": [of_one(STRING), of_one({"type": "integer", "maximum": -5})]},
+        {"anyOf": [of_one(STRING), {"type": "object", "additionalProperties": {"type": "integer"}}]},
+    ],
+)
+def test_no_value_can_pass_for_another_or_end_early(schema):
+    assert count_valid_walks(schema, random.Random(0), 12) >= 6
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        (STRING, ["", "7", "null", "True", '"a"', "[1]", " a\n\n", "\\n é🙂", "<b>\n</function>", END[:-1]]),
+        (STRING | {"minLength": 1}, ["a", "a\nb"]),
+        (STRING | {"maxLength": 12}, ['a < "b" \\']),
+        (STRING | {"maxLength": 256}, ["a\n<b>", "a" * 256]),
+        (STRING | {"pattern": r"^\d{5}$"}, ["12345"]),
+        ({"type": ["string", "null"]}, [None, "7", "nullable", "True", "{"]),
+        ({"anyOf": [{"$ref": "#/$defs/a~1b"}, {"type": "null"}]}, [None, "7"]),
+        (STRING | {"nullable": True}, [None, "7"]),
+        ({"type": ["string", "integer"]}, [7, "007", "1.5", "7 days"]),
+        ({"enum": ["1", "true", None]}, ["1", "true", None]),
+        ({"type": "number"}, [7, -1.5, 1e-07]),
+        ({"type": "boolean"}, [True, False]),
+        ({"type": "array", "items": {"anyOf": [STRING, {"$ref": "#"}]}}, [[END, {"x": []}]]),
+        ({}, [None, True, 7, "a", "2024-01-01", [None], {"a": "7"}]),
+    ],
+)
+def test_what_a_template_writes_is_allowed_and_read_as_it_was_meant(schema, values):
+    form, compiled = compiled_for(of_one(schema) | {"$defs": {"a/b": STRING}})
+    for value in values:
+        spellings = [value] if isinstance(value, str) else [value, json.dumps(value)]
+        for text in {written_calls("qwen_tags", [("f", {"x": spelling})]) for spelling in spellings}:
+            assert accepts(compiled, text), text
+            assert parse(form, text, random.Random(0))[2] == [("f", json.dumps({"x": value}, ensure_ascii=False))]
+
+
+def test_keys_that_are_not_declared_have_the_type_that_the_schema_gives_them():
+    form, compiled = compiled_for(of_one({"type": "integer"}) | {"additionalProperties": STRING})
+    text = written_calls("qwen_tags", [("f", {"x": 7, 'a "b"': "7"})])
+    assert accepts(compiled, text) and parse(form, text)[2] == [("f", r'{"x": 7, "a \"b\"": "7"}')]
+
+
+@pytest.mark.parametrize("limits", [{}, {"minLength": 1}, {"maxLength": 99}, {"maxLength": 999}, {"pattern": "a"}])
+def test_a_string_holds_neither_its_end_nor_a_special_token(limits):
+    _, compiled = compiled_for(of_one(STRING | limits))
+    start = "<tool_call>\n<function=f>\n<parameter=x>\na"
+    assert not allowed(after(compiled, start))[0, tokenizer().all_special_ids].any()
+    assert after(compiled, start + END + "\n") and not after(compiled, start + END + "\na")
+
+
+def test_a_structural_tag_may_ask_for_the_same_form():
+    compiled = build(structural_tag={"format": {"type": "qwen_xml_parameter", "json_schema": of_one(STRING)}})
+    assert accepts(compiled, f"<parameter=x>\na{END}\n") and not accepts(compiled, '{"x": "a"}')
+
+
+@pytest.mark.parametrize(("schema", "cause"), [({"required": ["a\nb"]}, "line break"), ({"const": {}}, "const")])
+def test_what_tags_cannot_express_is_refused_by_name(schema, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        compiled_for(schema)
