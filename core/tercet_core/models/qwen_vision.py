@@ -10,7 +10,7 @@ from torch import Tensor
 from tercet_core.devices import upload
 from tercet_core.kernels.rotary import Turn
 from tercet_core.models.blocks import GeluMLP, Linear
-from tercet_core.models.checks import check_options
+from tercet_core.models.checks import check_options, pixel_options
 from tercet_core.models.family import VisionFamily
 from tercet_core.models.rope import default_frequencies
 from tercet_core.models.timm_blocks import EPS, Norms
@@ -21,8 +21,7 @@ from tercet_core.models.weights import Weights
 def pixel_bounds(processor: Any, options: Mapping[str, Any]) -> tuple[int, int]:
     """The least and the most pixels, as an image or video processor counts them."""
     least, most = processor.size["shortest_edge"], processor.size["longest_edge"]
-    names = ("min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge")
-    options = check_options(options, dict.fromkeys(names, range(1, most + 1)))
+    options = check_options(options, pixel_options(processor))
     most = options.get("max_pixels", options.get("size.longest_edge", most))
     return min(options.get("min_pixels", options.get("size.shortest_edge", least)), most), most
 
