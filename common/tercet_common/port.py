@@ -5,7 +5,6 @@ The two exchange frames over a socket pair, and watch each other through two wor
 
 import contextlib
 import mmap
-import os
 import select
 import socket
 import struct
@@ -14,6 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 
+from tercet_common.memory_file import memory_file
 from tercet_proto.workers_pb2 import Card, Orders, Reports
 
 HEADER = struct.Struct("<Ii")
@@ -51,7 +51,7 @@ class Port:
         self._buffer = bytearray()
         self._socket, theirs = socket.socketpair()
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-        with theirs, open(os.memfd_create("tercet-progress"), "r+b") as memory:
+        with theirs, open(memory_file("tercet-progress"), "r+b") as memory:
             memory.truncate(16)
             self._words = shared_words(memory.fileno())
             fds = (theirs.fileno(), memory.fileno())

@@ -4,10 +4,9 @@ import bisect
 import codecs
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import AnyStr
 
 
-def overhang(text: AnyStr, marks: Sequence[AnyStr]) -> int:
+def overhang[Text: (bytes, str)](text: Text, marks: Sequence[Text]) -> int:
     """The length of the longest end of `text` that begins one of `marks`, which are sorted, without completing it.
 
     Ends are tried longest first, so a caller that keeps only the overhang passes each place of a stream once.

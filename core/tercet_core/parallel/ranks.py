@@ -18,14 +18,14 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from tercet_common.errors import StartError
+from tercet_common.memory_file import memory_file
 from tercet_common.rank import Rank
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _TICK_SECONDS = 0.25
 _LOADING_SECONDS = 600
 
@@ -56,7 +56,7 @@ class Ranks:
                 with contextlib.suppress(OSError):  # the listening thread deals with a lost rank
                     link.send_bytes(message)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank. Raises the error of a rank that has given up."""
         if self.number:
             self.tell("gathered", (self.number, value))
@@ -95,7 +95,7 @@ class Ranks:
                 if _is_same_user(caller) and (number := caller.recv(1)):
                     callers[number[0]] = caller
                 callers = {number: caller for number, caller in callers.items() if not wait([caller], 0)}  # hung up
-        shared = os.memfd_create("tercet-ranks")
+        shared = memory_file("tercet-ranks")
         for caller in callers.values():
             caller.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # so that a step goes out at once
             lifeline, _held_until_death = os.pipe()
