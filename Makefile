@@ -58,7 +58,7 @@ schema: $(INSTALLED)
 	$(PYTHON) deploy/helm/schema.py
 
 .venv/bin/python:
-	python3 -m venv .venv
+	python$(file < .python-version) -m venv .venv
 
 .venv/installed: requirements.txt pyproject.toml | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --requirement requirements.txt

@@ -1,7 +1,7 @@
 # One image for every role. From the repository's root:
 #   docker build --platform linux/amd64 --file deploy/Dockerfile --tag REGISTRY/tercet:0.1.0 .
 # CUDA, NCCL and UCX come in the wheels, and the driver from the node.
-FROM python:3.11.14-slim-bookworm@sha256:65a93d69fa75478d554f4ad27c85c1e69fa184956261b4301ebaf6dbb0a3543d AS base
+FROM python:3.14.8-slim-bookworm@sha256:c8137f4c460908c8763f281c8f22c431eb5c538514ba9553fc3a89c06b7cfb88 AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
 FROM base AS source

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, ClassVar, Concatenate, Self
 
 import grpc
 
@@ -26,12 +26,8 @@ from tercet_proto.inference_pb2_grpc import InferenceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-P = ParamSpec("P")
-R = TypeVar("R")
-Plan = TypeVar("Plan")
 
-
-def _method(
+def _method[**P, Plan, R](
     plan: Callable[Concatenate[InferenceStub, P], Plan], run: Callable[[Any, Plan], R]
 ) -> Callable[Concatenate[Any, P], R]:
     """It has the arguments and the docstring of `plan`, and the result of `run`."""
@@ -74,7 +70,7 @@ class _Connection:
         access = Access.of(settings)
         return cls(address, api_key=access.api_key, tls=access.tls, tls_name=access.tls_name)
 
-    def _plan(self, plan: Callable[..., Plan], /, *args: Any, **kwargs: Any) -> Plan:
+    def _plan[Plan](self, plan: Callable[..., Plan], /, *args: Any, **kwargs: Any) -> Plan:
         return plan(self._stub, *args, **kwargs)
 
     def _send(self, rpc: Any, request: Any, timeout: float | None) -> Any:
@@ -105,11 +101,11 @@ class Client(_Connection):
     def close(self) -> None:
         self._channel.close()
 
-    def _whole(self, call: Call[R]) -> R:
+    def _whole[R](self, call: Call[R]) -> R:
         with _errors():
             return call.read(self._send(call.rpc, call.request(), call.timeout))
 
-    def _pieces(self, call: Call[R]) -> Generator[R, None, None]:
+    def _pieces[R](self, call: Call[R]) -> Generator[R, None, None]:
         request = call.request()  # now, since the caller may add to its messages before it reads a piece
 
         def pieces() -> Generator[R, None, None]:
@@ -118,7 +114,7 @@ class Client(_Connection):
 
         return pieces()
 
-    def _all(self, batch: Batch[R]) -> list[R]:
+    def _all[R](self, batch: Batch[R]) -> list[R]:
         unsent, replies = enumerate(batch.calls), dict[int, R]()
         running: dict[grpc.Future, int] = {}
         ended: queue.SimpleQueue[grpc.Future] = queue.SimpleQueue()
@@ -156,21 +152,21 @@ class AsyncClient(_Connection):
     async def close(self) -> None:
         await self._channel.close()
 
-    def _plan(self, plan: Callable[..., Plan], /, *args: Any, **kwargs: Any) -> Plan:
+    def _plan[Plan](self, plan: Callable[..., Plan], /, *args: Any, **kwargs: Any) -> Plan:
         """The request is made once it is awaited, and by then the caller may have added to its messages."""
         return plan(self._stub, *map(snapshot, args), **{name: snapshot(value, name) for name, value in kwargs.items()})
 
-    async def _whole(self, call: Call[R]) -> R:
+    async def _whole[R](self, call: Call[R]) -> R:
         with _errors():
             return call.read(await self._send(call.rpc, await _request(call), call.timeout))
 
-    async def _pieces(self, call: Call[R]) -> AsyncGenerator[R, None]:
+    async def _pieces[R](self, call: Call[R]) -> AsyncGenerator[R, None]:
         with self._streaming(await _request(call), call.timeout) as responses:
             async for response in responses:
                 if _has_news(response):
                     yield call.read(response)
 
-    async def _all(self, batch: Batch[R]) -> list[R]:
+    async def _all[R](self, batch: Batch[R]) -> list[R]:
         free = asyncio.Semaphore(batch.concurrency)
         with progress_bar(len(batch.calls), batch.progress) as advance:
 
@@ -190,7 +186,7 @@ class AsyncClient(_Connection):
     model, workers = _method(methods.model, _whole), _method(methods.workers, _whole)
 
 
-async def _request(call: Call[R]) -> Any:
+async def _request[R](call: Call[R]) -> Any:
     return await asyncio.to_thread(call.request) if call.reads_files else call.request()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Unpack
+from typing import Any, Unpack
 
 from google.protobuf.message import Message
 from typing_extensions import TypeVar
@@ -16,12 +16,11 @@ from tercet_gateway.parsing import Json
 from tercet_proto import inference_pb2 as pb
 from tercet_proto.inference_pb2_grpc import InferenceStub
 
-R = TypeVar("R")
 T = TypeVar("T", default=Any)
 
 
 @dataclass(frozen=True)
-class Call(Generic[R]):
+class Call[R]:
     rpc: Any
     make: Callable[[], Message]
     read: Callable[[Any], R]
@@ -38,7 +37,7 @@ class Call(Generic[R]):
 
 
 @dataclass(frozen=True)
-class Batch(Generic[R]):
+class Batch[R]:
     calls: list[Call[R]]
     concurrency: int
     progress: bool

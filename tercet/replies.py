@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -11,11 +11,9 @@ from tercet.calls import is_type
 from tercet_gateway.rpc import FINISH_REASONS
 from tercet_proto import inference_pb2 as pb
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True, slots=True)
-class Choice(Generic[T]):
+class Choice[T]:
     """One answer or, in a stream, the next piece of the answer with this index."""
 
     index: int
@@ -53,7 +51,7 @@ class Choice(Generic[T]):
 
 
 @dataclass(frozen=True, slots=True)
-class Reply(Generic[T]):
+class Reply[T]:
     """A whole answer, or one piece of a stream. Beams come best first."""
 
     request_id: str

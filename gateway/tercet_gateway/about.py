@@ -2,10 +2,9 @@
 
 import contextlib
 import time
-from typing import Required
+from typing import Required, TypedDict
 
 from prometheus_client import generate_latest
-from typing_extensions import TypedDict
 
 from tercet_common.errors import NotFoundError, TercetError, UnavailableError
 from tercet_gateway.exchange import Exchange

@@ -3,9 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Literal
-
-from typing_extensions import TypedDict
+from typing import Literal, TypedDict
 
 from tercet_common.settings import Settings
 from tercet_gateway.formats import Formats, grammar_of

@@ -1,10 +1,9 @@
 """The ways in which OpenAI, TensorRT-LLM and vLLM ask for constrained output, as one Grammar."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from tercet_gateway.parsing import Checker, Json, Many, json_text, refusal
 from tercet_proto import inference_pb2 as pb

@@ -1,9 +1,8 @@
 """OpenAI's messages and tools as a Chat."""
 
-from typing import Annotated, Any, Literal, NotRequired, Required, cast
+from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, cast
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from tercet_gateway.parsing import Json, Many, json_text, refusal
 from tercet_proto import inference_pb2 as pb

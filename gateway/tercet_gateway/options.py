@@ -1,10 +1,9 @@
 """The fields that steer decoding. Every endpoint and the Python client take them under the same names."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from tercet_gateway.parsing import Count, Int32, Int64, Many, TokenId
 from tercet_proto import inference_pb2 as pb

@@ -4,7 +4,7 @@ import codecs
 import difflib
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any
 
 import orjson
 from pydantic import Field, TypeAdapter, ValidationError
@@ -19,7 +19,6 @@ _TOO_DEEP = f"The request is nested more than {MAX_DEPTH} levels deep."
 _MARKS = bytes.maketrans(b"{123456789", b"[000000000")
 _LONG_NUMBER = b"0" * 19
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 # These bounds are what the gRPC fields can hold. The router checks the ranges that make sense.
@@ -27,7 +26,7 @@ Count = Annotated[int, Field(ge=0, lt=1 << 32)]
 Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
 Int64 = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)]
 TokenId = Annotated[Int64, Field(strict=True)]
-Many = Annotated[list[T], Field(fail_fast=True)]
+type Many[T] = Annotated[list[T], Field(fail_fast=True)]
 
 
 def load_object(body: bytes) -> Json:
@@ -83,7 +82,7 @@ def refusal(field: str, reason: str) -> InvalidRequestError:
     return InvalidRequestError(f"{field}: {reason}", field)
 
 
-class Checker(Generic[T]):
+class Checker[T]:
     """Checks a JSON object against a TypedDict. A field that is null counts as omitted; an unknown one is refused."""
 
     def __init__(self, shape: type[T]) -> None:

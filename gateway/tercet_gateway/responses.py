@@ -1,9 +1,8 @@
 """POST /v1/responses, without stored state: the request side."""
 
-from typing import Annotated, Any, Literal, NotRequired, Required, cast
+from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict, cast
 
 from pydantic import Discriminator, Tag
-from typing_extensions import TypedDict
 
 from tercet_gateway.exchange import Body, Events, Exchange
 from tercet_gateway.formats import format_grammar

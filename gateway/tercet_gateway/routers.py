@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -16,7 +16,6 @@ from tercet_gateway.rpc import Access, error_of
 from tercet_proto import inference_pb2 as pb
 from tercet_proto.inference_pb2_grpc import InferenceStub
 
-T = TypeVar("T")
 Stream = AsyncIterator[pb.GenerateResponse]
 
 HEALTH_SECONDS = 2
@@ -118,7 +117,7 @@ class Routers:
             self._model = None  # those that replace it may have other settings
             await router.channel.close(2 * HEALTH_SECONDS)  # without grace, it would cancel whoever awaits a check
 
-    async def _try_each(self, attempt: Callable[[InferenceStub], Awaitable[T]], cleanup: ExitStack) -> T:
+    async def _try_each[T](self, attempt: Callable[[InferenceStub], Awaitable[T]], cleanup: ExitStack) -> T:
         """A call counts as open until `cleanup`. Connecting to a lost host takes long, so silent routers come last."""
         error: TercetError = UnavailableError("No router has joined the cluster. Start one with `tercet router`.")
         known = self._known()

@@ -1,11 +1,9 @@
 import asyncio
 from collections.abc import Coroutine, Iterable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-async def gather(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather[T](work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """The results in order. The first failure cancels the rest, and is raised as it is."""
     calls = list(work)
     if len(calls) == 1:

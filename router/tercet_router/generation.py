@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
@@ -22,7 +22,6 @@ from tercet_router.ticket import Ticket
 from tercet_router.timeline import Timeline
 from tercet_router.tokenizer import Tokenizer
 
-T = TypeVar("T")
 Send = Callable[[api.GenerateResponse], Awaitable[None]]
 
 # Tokenize and Detokenize serve texts longer than the context, so that a client can count and cut them.
@@ -186,6 +185,6 @@ class Generator:
             spell(response.prompt_logprobs, self._tokenizer.vocabulary.pieces)
 
 
-async def _run(size: int, work: Callable[..., T], *arguments: Any) -> T:
+async def _run[T](size: int, work: Callable[..., T], *arguments: Any) -> T:
     """Keeps work on a large input off the event loop."""
     return work(*arguments) if size <= _INLINE_BYTES else await asyncio.to_thread(work, *arguments)

@@ -5,7 +5,7 @@ import logging
 import uuid
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from prometheus_client import generate_latest
@@ -24,7 +24,6 @@ from tercet_router.template import ChatTemplate, find_template
 from tercet_router.timeline import Timeline
 from tercet_router.tokenizer import Tokenizer
 
-T = TypeVar("T")
 Context = grpc.aio.ServicerContext
 
 SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -58,7 +57,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             self._generator = Generator(self._settings, facts, self._tokenizer, self._template, self._dispatcher)
         return self._generator
 
-    async def _answer(self, context: Context, work: Callable[[Generator], Awaitable[T]], **log_fields: object) -> T:
+    async def _answer[T](self, context: Context, work: Callable[[Generator], Awaitable[T]], **log_fields: object) -> T:
         try:
             return await work(self.generator())
         except errors.TercetError as error:

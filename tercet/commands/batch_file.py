@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, NotRequired
+from typing import BinaryIO, Literal, NotRequired, TypedDict
 
 import aiohttp
 import orjson
-from typing_extensions import TypedDict
 
 from tercet.commands.flags import printable
 from tercet.progress import progress_bar

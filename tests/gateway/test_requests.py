@@ -1,7 +1,6 @@
 """What reaches the router, and what is refused before it."""
 
 import json
-import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -244,7 +243,7 @@ def test_a_bad_field_is_refused_by_name(gateway, router, fields, param, says):
         (b'{"metadata":' * 129 + b"1" + b"}" * 129, "128 levels"),
         (
             b'{"seed":' + b"[" * 1000 + b"]" * 1000 + b',"seed":' + b"1" * 30 + b"}",
-            "128 levels" if sys.version_info < (3, 12) else "seed",
+            "seed",
         ),
         (b"[" * 100_000, "not valid JSON"),
         (b'{"prompt": [' + b"[]," * 300_000 + b"[]]}", "opening brackets"),
