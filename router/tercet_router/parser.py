@@ -14,6 +14,10 @@ from tercet_router.reply import ReplyForm
 _LONGEST_HEADER = 200
 _JSON_MARK = re.compile(r'\\.?|["{}]', re.DOTALL)
 _PARAMETER = re.compile(rf"\n?(?:{KEY_START}(?P<key>.*){KEY_END}|</function>)")
+# Within a line, a closing tag ends a value only before the next tag of the call: a string may well hold XML.
+_TAG = VALUE_END.lstrip()
+_VALUE_ENDS = sorted([VALUE_END, f"{_TAG}\n{KEY_START}", f"{_TAG}\n</function>"])
+_VALUE_END = re.compile("|".join(_VALUE_ENDS))
 # What more text may yet show to be a string.
 _WORD, _NUMERAL = re.compile(r"[a-zA-Z]{0,5}"), re.compile(r"[-+.0-9eE]*")
 
@@ -177,12 +181,14 @@ class ReplyParser:
     def _value(self, final: bool) -> State | None:
         value, whole = self._value_so_far()
         self._give(json.dumps(value, ensure_ascii=False)[1 : None if whole else -1] if self._in_string else value)
-        self._text = self._text[len(value) :].removeprefix(VALUE_END)
+        rest = self._text[len(value) :]
+        self._text = rest.partition(_TAG)[2] if whole else rest
         return State.BETWEEN_PARAMETERS if whole else None
 
     def _value_so_far(self) -> tuple[str, bool]:
-        value, end, _ = self._text.partition(VALUE_END)
-        return (value, True) if end else (value[: len(value) - overhang(value, [VALUE_END])], False)
+        if end := _VALUE_END.search(self._text):
+            return self._text[: end.start()], True
+        return self._text[: len(self._text) - overhang(self._text, _VALUE_ENDS)], False
 
     def _give(self, arguments: str) -> None:
         if arguments:

@@ -20,6 +20,9 @@ SCRAPS = [
     END,
     END + "\n</function>",
     END[:-1],
+    END[1:],
+    END[1:] + "\n</function>",
+    END[1:] + "\n<parameter=x>\n",
     "\n",
     ">\n",
     "a>\n",
@@ -95,7 +98,7 @@ def test_random_schemas_give_only_valid_arguments_or_are_refused(seed):
         of_one(STRING | {"minLength": 1}),
         of_one(STRING | {"minLength": 3, "maxLength": 300}),
         of_one({"anyOf": [STRING, {"type": "integer", "minimum": 100}, {"const": False}, {"type": "array"}]}),
-        of_one({"enum": ["7", 8, "None", None, "a" + END, "\x1a", "[", [1]]}),
+        of_one({"enum": ["7", 8, "None", None, "a" + END, END[1:] + "\n</function>", "\x1a", "[", [1]]}),
         {"anyOf": [of_one(STRING), of_one({"type": "integer", "maximum": -5})]},
         {"anyOf": [of_one(STRING), {"type": "object", "additionalProperties": {"type": "integer"}}]},
     ],
@@ -108,7 +111,8 @@ def test_no_value_can_pass_for_another_or_end_early(schema):
     ("schema", "values"),
     [
         (STRING, ["", "7", "null", "True", '"a"', "[1]", " a\n\n", "\\n é🙂", "<b>\n</function>", END[:-1]]),
-        (STRING | {"minLength": 1}, ["a", "a\nb"]),
+        (STRING, ["<parameter>a</parameter>", "<parameter>\n </parameter>\n<parameter>b</parameter>\n</c>"]),
+        (STRING | {"minLength": 1}, ["a", "a\nb", "\nimport os\n", "</p>", "<"]),
         (STRING | {"maxLength": 12}, ['a < "b" \\']),
         (STRING | {"maxLength": 256}, ["a\n<b>", "a" * 256]),
         (STRING | {"pattern": r"^\d{5}$"}, ["12345"]),
@@ -155,3 +159,43 @@ def test_a_structural_tag_may_ask_for_the_same_form():
 def test_what_tags_cannot_express_is_refused_by_name(schema, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         compiled_for(schema)
+
+
+def call(*parameters):
+    return f"<tool_call>\n<function=f>\n{''.join(parameters)}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        (STRING, ["", "a", "a\nb"]),
+        (STRING | {"minLength": 1}, ["a", "<b>", "\na"]),
+        (STRING | {"maxLength": 99}, ["", "a"]),
+        (STRING | {"minLength": 1, "maxLength": 999}, ["a\nb"]),
+        (STRING | {"pattern": "a"}, ["a\nb"]),
+        ({}, ["", "a"]),
+    ],
+)
+def test_a_closing_tag_without_a_line_of_its_own_ends_the_value(schema, values):
+    form, compiled = compiled_for({"type": "object", "properties": {"x": schema, "y": schema}})
+    for value in values:
+        text = call(*(f"<parameter={key}>\n{value}</parameter>\n" for key in "xy"))
+        assert parse(form, text, random.Random(0))[2] == [("f", json.dumps({"x": value, "y": value}))]
+        assert accepts(compiled, text), text
+        assert not after(compiled, text[: text.index("y>")] + "z")
+
+
+@pytest.mark.parametrize(
+    ("schema", "too_little"),
+    [
+        (STRING | {"minLength": 1}, ""),
+        (STRING | {"minLength": 2, "maxLength": 999}, "a"),
+        (STRING | {"pattern": "^a\n"}, "a"),
+        ({"anyOf": [STRING, {"type": "integer", "minimum": 100}]}, "7"),
+    ],
+)
+def test_the_newline_before_a_closing_tag_does_not_count_for_the_value(schema, too_little):
+    form, compiled = compiled_for(of_one(schema))
+    short, enough = (written_calls("qwen_tags", [("f", {"x": too_little + more})]) for more in ("", "\n"))
+    assert not accepts(compiled, short) and accepts(compiled, enough)
+    assert parse(form, enough)[2] == [("f", json.dumps({"x": too_little + "\n"}))]

@@ -8,8 +8,12 @@ from tercet_common.parameters import KEY_END, KEY_START, VALUE_END, WORDS, Param
 from tercet_decode.grammars.cases import Schema, refusal
 from tercet_decode.grammars.layout import Layout
 from tercet_decode.grammars.rules import Part, Rule, literal
-from tercet_decode.grammars.scalars import is_writable
+from tercet_decode.grammars.scalars import End, is_writable
 from tercet_decode.grammars.schemas import Converter, Key, other_than, string_rule
+
+_TAG = VALUE_END.lstrip()
+_KEY = End(KEY_END, (KEY_END,))
+_VALUE = End(_TAG, (VALUE_END, f"{_TAG}\n{KEY_START}", f"{_TAG}\n</function>"), newline="optional")
 
 
 class _Tags(Layout):
@@ -38,7 +42,7 @@ class TagConverter(Converter):
                 raise ValueError(f"the parameter name {key[:80]!r} has a line break or a control character")
             name = literal(key + KEY_END)
         else:  # A key that only another branch declares would be read as that branch has it.
-            name = string_rule(key[0], [*key[1], *other_than(list(self._parameters.declared)), r"[^\n>]*\Z"], KEY_END)
+            name = string_rule(key[0], [*key[1], *other_than(list(self._parameters.declared)), r"[^\n>]*\Z"], _KEY)
         types = self._parameters.types(key if isinstance(key, str) else None)
         return [literal(KEY_START), name, Rule(list(self._values(schemas, types))), literal("\n")]
 
@@ -53,11 +57,13 @@ class TagConverter(Converter):
                 strings += [case] * ("string" in names)
             for value in values or ():
                 text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-                if bool(look.match(text)) != isinstance(value, str) and is_writable(text) and VALUE_END not in text:
+                fits = is_writable(text) and not any(mark in text for mark in _VALUE.marks)
+                if fits and bool(look.match(text)) != isinstance(value, str):
                     options.append([literal(text)])
         words = {python for python, word in WORDS.items() if look.match(word) and [literal(word)] in options}
         yield [Rule([*options, *([literal(word)] for word in sorted(words))]), literal(VALUE_END)]
         # A string that would be read as a valid word needs no ban, which spares `string | null` an automaton.
         banned = types - {name for name, all_ in (("null", {"None"}), ("boolean", {"True", "False"})) if all_ <= words}
+        ban = json_look(banned).replace(r"\Z", r"\n?\Z")  # The reader may drop that newline.
         for case in strings:
-            yield [string_rule(case, [f"(?!{json_look(banned)})"] if banned else [], VALUE_END)]
+            yield [string_rule(case, [f"(?!{ban})"] if banned else [], _VALUE)]

@@ -4,7 +4,9 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
+from typing import Literal
 
 from tercet_decode.grammars.automata import TEXT, Characters, among, determinize, group, holds, union, whole, without
 from tercet_decode.grammars.rules import MARK, Part, Rule, hinted, literal, one_of, regex, repeat_class, states_of
@@ -79,21 +81,46 @@ def is_writable(text: str) -> bool:
     return all(holds(_WRITABLE, ord(character)) for character in text)
 
 
+@dataclass(frozen=True)
+class End:
+    """What follows a bare string, which has no quotes or escapes."""
+
+    tag: str
+    marks: tuple[str, ...]  # Where the reader stops. Each holds the tag and a line break.
+    newline: Literal["", "optional", "required"] = ""  # Before the tag. The reader drops one.
+
+    @functools.cached_property
+    def closing(self) -> Part:
+        apart, close = literal("\n" + self.tag), literal(self.tag)
+        if self.newline == "optional":
+            return Rule([[apart], [close]])
+        return apart if self.newline else close
+
+
+def needs_last_newline(expression: str) -> bool:
+    """Whether some text matches only with the newline at its end."""
+    automaton = determinize([expression], _WRITABLE)
+    return any(
+        not final and automaton.final[target] and holds(characters, ord("\n"))
+        for final, edges in zip(automaton.final, automaton.edges, strict=True)
+        for target, characters in edges.items()
+    )
+
+
 @functools.lru_cache(256)
-def string(expressions: tuple[str, ...] = (), least: int = 0, most: int | None = None, end: str = "") -> Rule:
+def string(expressions: tuple[str, ...] = (), least: int = 0, most: int | None = None, end: End | None = None) -> Rule:
     """A string of `least` to `most` characters that every expression matches from its start.
 
-    With `end`, which has a line break, it is bare: it has no quotes or escapes, and runs to the first `end`.
+    With `end` it is bare. If the newline there is optional, no expression may need a last newline.
     """
-    opening, closing, spell = ([], literal(end), _bare) if end else ([QUOTE], QUOTE, _spell)
+    opening, closing, spell = ([], end.closing, _bare) if end else ([QUOTE], QUOTE, _spell)
     if most is not None and most < least:
         return Rule([])
     if not expressions and most is None:
         if not end and not least:
             return Rule([[QUOTE, _REST_OF_STRING]])
-        if end and least <= 1:  # xgrammar's free text takes one pass over the vocabulary, not one for each state.
-            first = [one_of(without(_WRITABLE, among(end[0])))] * least
-            return Rule([[*first, _free_text(end), closing]])
+        if end and end.newline == "optional" and least <= 1:
+            return _free_string(end, empty=not least)
     automaton = determinize(expressions, _WRITABLE)
     if repeat := automaton.as_repeat():
         characters, shortest, longest = repeat
@@ -104,11 +131,18 @@ def string(expressions: tuple[str, ...] = (), least: int = 0, most: int | None =
         bare = without(characters, among("\n" if end else _ESCAPED))
         if bare and (least > 16 or (most is not None and most < _LONG)):
             # Counting a plain class is the one way that is quick both to compile and to run. It has no escapes.
+            if end and end.newline:  # It is quick only before a literal whose first character is not in the class.
+                texts = ("\n" + end.tag, end.tag)
+                return Rule(
+                    [[repeat_class(without(bare, among(text[0])), least, most), literal(text)] for text in texts]
+                )
             return Rule([[*opening, repeat_class(bare, least, most), closing]])
         expressions = (whole(one_of(characters) + "*"),)
     if end:  # Where each count is a state, one line keeps them few.
-        barred = "\n" if most is not None and most < _LONG else end
+        barred = "\n" if most is not None and most < _LONG else end.tag
         expressions += (f"(?!(?s:.*){re.escape(barred)})",)
+        if least and end.newline == "optional":
+            expressions += (rf"(?!(?s:.{{{least - 1}}})\n\Z)",)
     if least:
         expressions += (f"(?s:.{{{least}}})",)
     automaton = determinize(expressions, _WRITABLE)
@@ -124,9 +158,24 @@ def string(expressions: tuple[str, ...] = (), least: int = 0, most: int | None =
     return Rule([[*opening, states_of(automaton, [closing], spell)[0]]])
 
 
+def _free_string(end: End, *, empty: bool) -> Rule:
+    """xgrammar's free text takes one pass over the vocabulary, not one for each state."""
+    tag = literal(end.tag)  # The free text takes the newline before it.
+    if empty:
+        return Rule([[_free_text(end.marks), tag]])
+    # A mark may begin in the characters before the free text, so what would be left of it is barred.
+    rests = tuple(mark.removeprefix(end.tag[0]) for mark in end.marks)
+    return Rule(
+        [
+            [one_of(without(_WRITABLE, among("\n"))), _free_text(rests), tag],
+            [literal("\n"), one_of(_WRITABLE), _free_text((end.tag[1:],)), tag],
+        ]
+    )
+
+
 @functools.cache
-def _free_text(end: str) -> Rule:
-    return Rule([[f"TagDispatch(loop_after_dispatch=false, excludes=({literal(end)}, {literal(MARK)}))"]])
+def _free_text(marks: tuple[str, ...]) -> Rule:
+    return Rule([[f"TagDispatch(loop_after_dispatch=false, excludes=({', '.join(map(literal, (*marks, MARK)))}))"]])
 
 
 def _bare(characters: Characters) -> Iterator[Sequence[Part]]:

@@ -6,6 +6,7 @@ not, lookaheads, and lengths beside a pattern, and allows raw control characters
 The rules allow less than the schema does: keys come in the order declared, and whitespace is limited.
 """
 
+import dataclasses
 import itertools
 import json
 import math
@@ -192,7 +193,7 @@ def other_than(keys: list[str]) -> list[str]:
     return [f"(?!{whole('|'.join(map(re.escape, keys)))})"] if keys else []
 
 
-def string_rule(case: Case, expressions: Sequence[str] = (), end: str = "") -> Rule:
+def string_rule(case: Case, expressions: Sequence[str] = (), end: scalars.End | None = None) -> Rule:
     formats = case.all("format")
     if refused := set(formats).intersection(scalars.UNENFORCEABLE_FORMATS):
         raise refusal("format", f"as {refused.pop()!r}")
@@ -200,7 +201,10 @@ def string_rule(case: Case, expressions: Sequence[str] = (), end: str = "") -> R
     patterns = case.all("pattern")
     try:
         formed = scalars.formats(formats, most)
-        return scalars.string((*expressions, *map(scalars.anywhere, patterns), *formed), least, most, end)
+        matched = list(map(scalars.anywhere, patterns))
+        if end and end.newline and any(map(scalars.needs_last_newline, matched)):
+            end = dataclasses.replace(end, newline="required")
+        return scalars.string((*expressions, *matched, *formed), least, most, end)
     except ValueError as error:
         keywords = [k for k in ("pattern", "format", "minLength", "maxLength") if case.all(k)] or ["patternProperties"]
         shown = f" {patterns[0][:80]!r}" if patterns else ""
