@@ -1,5 +1,6 @@
 """Arguments as tags: what the grammar allows, the router reads as valid JSON, and what a template writes is allowed."""
 
+import itertools
 import json
 import random
 
@@ -199,3 +200,24 @@ def test_the_newline_before_a_closing_tag_does_not_count_for_the_value(schema, t
     short, enough = (written_calls("qwen_tags", [("f", {"x": too_little + more})]) for more in ("", "\n"))
     assert not accepts(compiled, short) and accepts(compiled, enough)
     assert parse(form, enough)[2] == [("f", json.dumps({"x": too_little + "\n"}))]
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"minProperties": 2, "maxProperties": 2}, {"additionalProperties": STRING}, {"required": []}]
+)
+def test_parameters_come_in_any_order_and_each_once(limits):
+    schema = {"type": "object", "properties": dict.fromkeys("abc", STRING), "required": ["b"]}
+    schema |= {"additionalProperties": False} | limits
+    _, compiled = compiled_for(schema)
+    for keys in (keys for count in range(4) for keys in itertools.product("abcz", repeat=count)):
+        once = all(keys.count(key) <= 1 for key in "abc")
+        valid = once and jsonschema.Draft202012Validator(schema).is_valid(dict.fromkeys(keys, "v"))
+        assert accepts(compiled, call(*(f"<parameter={key}>\nv{END}\n" for key in keys))) == valid, keys
+
+
+@pytest.mark.parametrize(("count", "any_order"), [(8, True), (9, False)])
+def test_more_than_eight_parameters_keep_their_declared_order(count, any_order):
+    keys = "abcdefghi"[:count]
+    _, compiled = compiled_for({"type": "object", "properties": dict.fromkeys(keys, STRING)})
+    texts = (written_calls("qwen_tags", [("f", dict.fromkeys(order, "v"))]) for order in (keys, keys[::-1]))
+    assert [accepts(compiled, text) for text in texts] == [True, any_order]

@@ -1,5 +1,6 @@
 """A schema's rules for an object that is written as tags, as `tercet_common.parameters` describes."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from tercet_decode.grammars.rules import Part, Rule, literal
 from tercet_decode.grammars.scalars import End, is_writable
 from tercet_decode.grammars.schemas import Converter, Key, other_than, string_rule
 
+_ANY_ORDER = 8  # Up to so many parameters, each subset of them has a rule.
 _TAG = VALUE_END.lstrip()
 _KEY = End(KEY_END, (KEY_END,))
 _VALUE = End(_TAG, (VALUE_END, f"{_TAG}\n{KEY_START}", f"{_TAG}\n</function>"), newline="optional")
@@ -22,6 +24,26 @@ class _Tags(Layout):
 
     def enclose(self, brackets: str, *content: Part) -> list[Part]:
         return list(content)
+
+    def choose(
+        self, members: Sequence[tuple[Sequence[Part], bool]], least: int, most: int | None, other: Rule | None = None
+    ) -> Rule:
+        """In any order, or a model that begins with a later parameter would lose the optional ones before it."""
+        if len(members) > _ANY_ORDER or (other and (least or most is not None)):
+            return super().choose(members, least, most, other)
+        rules = [Rule([parts]) for parts, _ in members]
+        needed = {rule for rule, (_, required) in zip(rules, members, strict=True) if required}
+
+        @functools.cache
+        def after(written: frozenset[Rule]) -> Rule:
+            rest = Rule([[]] if needed <= written and len(written) >= least else [])
+            if most is None or len(written) < most:
+                rest.options += [[rule, after(written | {rule})] for rule in rules if rule not in written]
+            if other:
+                rest.options.append([other, rest])
+            return rest
+
+        return after(frozenset())
 
 
 class TagConverter(Converter):
