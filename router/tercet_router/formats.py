@@ -8,13 +8,13 @@ from tercet_router.template import ChatTemplate, Message
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
-    """Calls are written as `opening (head NAME neck ARGUMENTS tail)+ closing`, which begins with `trigger`.
+    """Calls are written as `opening (head NAME neck ARGUMENTS tail)+ closing`, which begins with one of `triggers`.
 
     The signature and these five are regular expressions that both xgrammar and Python read.
     """
 
     signature: str  # What a template of this kind writes, given a tool named `probe` and a call of it.
-    trigger: str
+    triggers: tuple[str, ...]  # Sorted.
     head: str
     neck: str
     tail: str = ""
@@ -28,7 +28,7 @@ class CallFormat:
 
 QWEN = CallFormat(
     signature=r'<tool_call>\s*\{"name":',
-    trigger="<tool_call>",
+    triggers=("<tool_call>",),
     head=r'<tool_call>\n\{"name": "',
     neck='", "arguments": ',
     tail=r"\}\n</tool_call>\n?",
@@ -36,7 +36,7 @@ QWEN = CallFormat(
 )
 MISTRAL_LIST = CallFormat(
     signature=r"\[TOOL_CALLS\]\s*\[",
-    trigger="[TOOL_CALLS]",
+    triggers=("[TOOL_CALLS]",),
     opening=r"\[TOOL_CALLS\] ?\[",
     head=r'\{"name": "',
     neck='", "arguments": ',
@@ -47,7 +47,7 @@ MISTRAL_LIST = CallFormat(
 )
 MISTRAL_ARGS = CallFormat(
     signature=r"\[TOOL_CALLS\]probe\[(CALL_ID|ARGS)\]",
-    trigger="[TOOL_CALLS]",
+    triggers=("[TOOL_CALLS]",),
     head=r"\[TOOL_CALLS\]",
     neck=r"(\[CALL_ID\][a-zA-Z0-9]{9})?\[ARGS\]",
     marks=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
@@ -55,7 +55,7 @@ MISTRAL_ARGS = CallFormat(
 )
 LLAMA = CallFormat(
     signature=r'\{"name": ("probe"|function name), "parameters":',
-    trigger='{"name": "',
+    triggers=('{"name": "',),
     head=r'\{"name": "',
     neck='", "parameters": ',
     tail=r"\}(; ?|\n)?",
@@ -63,7 +63,7 @@ LLAMA = CallFormat(
 )
 NEMOTRON = CallFormat(
     signature=r'<TOOLCALL>\[\{"name": "probe"',
-    trigger="<TOOLCALL>",
+    triggers=("<TOOLCALL>",),
     opening=r"<TOOLCALL>\[",
     head=r'\{"name": "',
     neck='", "arguments": ',
@@ -73,8 +73,8 @@ NEMOTRON = CallFormat(
 )
 QWEN_TAGS = CallFormat(
     signature=r"<tool_call>\n<function=probe>\n<parameter=x>\n1\n</parameter>",
-    trigger="<tool_call>",
-    head=r"<tool_call>\n<function=",
+    triggers=("<function=", "<tool_call>"),  # A model may leave out <tool_call>.
+    head=r"(<tool_call>\n)?<function=",
     neck=r">\n",
     tail=r"</function>\n</tool_call>\n{0,2}",
     marks=("<tool_call>",),

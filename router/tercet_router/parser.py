@@ -113,13 +113,13 @@ class ReplyParser:
         return self._answer
 
     def _free_text(self, final: bool) -> State | None:
-        trigger = self._form.calls.trigger
-        if self._form.answer:  # Calls come instead of such a text, which may well hold the trigger.
-            if not trigger.startswith(self._text[: len(trigger)]):
+        triggers = self._form.calls.triggers
+        if self._form.answer:  # Calls come instead of such a text, which may well hold a trigger.
+            if not any(trigger.startswith(self._text[: len(trigger)]) for trigger in triggers):
                 return State.ONLY_TEXT
         else:
-            start = self._text.find(trigger)
-            self._content.append(self._take(start if start >= 0 else len(self._text) - overhang(self._text, [trigger])))
+            starts = [self._text.index(trigger) for trigger in triggers if trigger in self._text]
+            self._content.append(self._take(min(starts, default=len(self._text) - overhang(self._text, triggers))))
         if header := self._form.header.match(self._text):
             return self._open_call(header)
         return State.ONLY_TEXT if final or len(self._text) > _LONGEST_HEADER else None

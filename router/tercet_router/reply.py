@@ -52,7 +52,7 @@ class ReplyForm:
         elif self.answer:
             body = _either(self._calls(), _answer(self.answer))
         else:
-            body = _sequence({"type": "any_text", "excludes": [self.calls.trigger]}, _optional(self._calls()))
+            body = _sequence({"type": "any_text", "excludes": self.calls.triggers}, _optional(self._calls()))
         if self.thinking:
             # The parser drops two newlines at most, so before a text that may begin with one there must be two.
             exact = self.answer and self.answer.WhichOneof("kind") in ("regex", "ebnf", "choice")

@@ -10,6 +10,7 @@ import pytest
 
 from tercet_common.errors import InvalidRequestError
 from tercet_decode.grammars import Matchers
+from tercet_proto import inference_pb2 as api
 from tercet_router.formats import QWEN_TAGS
 from tercet_router.reply import ReplyForm
 from tests.support.chats import parse, written_calls
@@ -221,3 +222,12 @@ def test_more_than_eight_parameters_keep_their_declared_order(count, any_order):
     _, compiled = compiled_for({"type": "object", "properties": dict.fromkeys(keys, STRING)})
     texts = (written_calls("qwen_tags", [("f", dict.fromkeys(order, "v"))]) for order in (keys, keys[::-1]))
     assert [accepts(compiled, text) for text in texts] == [True, any_order]
+
+
+@pytest.mark.parametrize(("text", "answer"), [("", None), ("Let me.\n\n", None), ("", api.Grammar(json_object=True))])
+def test_a_call_without_its_outer_opening_tag_is_a_call_and_held_to_its_schema(text, answer):
+    form = ReplyForm(calls=QWEN_TAGS, schemas={"f": of_one(STRING)}, answer=answer)
+    compiled = build(structural_tag=form.grammar().structural_tag)
+    reply = text + written_calls("qwen_tags", [("f", {"x": "a"})] * 2).removeprefix("<tool_call>\n")
+    assert parse(form, reply) == parse(form, reply, random.Random(0)) == ("", text.strip(), [("f", '{"x": "a"}')] * 2)
+    assert accepts(compiled, reply) and not after(compiled, text + "<function=g")

@@ -18,7 +18,7 @@ FORMATS = {
 }
 NAMES = ["get", "get_all", "a.b"]
 SCRAPS = ["a", " ", "\n", "{", "}", '"', "\\", "<", "<tool", "</think", "[", "[TOOL", '{"name', "é🙂", "]"]
-MARKS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", '{"name": "get", "parameters": ', "<think>"]
+MARKS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", '{"name": "get", "parameters": ', "<think>", "<function=get>\n"]
 
 
 def scribble(rng, scraps):

@@ -18,7 +18,7 @@ seeded = settings(max_examples=300, deadline=None, derandomize=True, suppress_he
 FORMATS = dict(zip(["qwen", "mistral_list", "mistral_args", "llama", "nemotron"], formats.CALL_FORMATS, strict=False))
 NAMES = ["f", "f_g", "a.b/c:d-e", "n" * 128]
 MARKS = [mark for each in formats.THINKING for mark in (each.begin, each.end)]
-MARKS += [each.trigger for each in FORMATS.values()]
+MARKS += [trigger for each in FORMATS.values() for trigger in each.triggers]
 SCRAPS = [*' \n\t\u2003\x1c{}[]"\\<é🙂', *MARKS, *(mark[:-1] for mark in MARKS), "x" * 190]
 TEXTS = st.lists(st.sampled_from(SCRAPS) | st.text(max_size=2), max_size=6).map("".join)
 VALUES = st.recursive(
@@ -43,7 +43,7 @@ def read_whole(form, reply):
     """For a reply that the grammar allows."""
     begin, end = map(re.escape, (form.thinking.begin, form.thinking.end))
     thought = re.match(("" if form.thinking_open else rf"\n*{begin}") + rf"(?s:(.*?)){end}\n{{0,2}}", reply)
-    text, trigger, rest = reply[thought.end() if thought else 0 :].partition(form.calls.trigger)
+    text, trigger, rest = reply[thought.end() if thought else 0 :].partition(*form.calls.triggers)
     calls, rest = [], trigger + rest
     while header := form.header.search(rest):
         _, stop = json.JSONDecoder().raw_decode(rest, header.end())
@@ -58,7 +58,7 @@ def test_any_cut_of_a_reply_reads_as_the_whole_and_any_start_of_it_too(
     family, marks, thought, text, calls, steps, data
 ):
     form = ReplyForm(marks, data.draw(st.booleans()), FORMATS[family], dict.fromkeys(NAMES, True))
-    text = text.replace(form.calls.trigger, "?").replace(marks.begin, "?")
+    text = text.replace(*form.calls.triggers, "?").replace(marks.begin, "?")
     reply = text + (written_calls(family, calls) if calls else "")
     if form.thinking_open or data.draw(st.booleans()):
         reply = ("" if form.thinking_open else marks.begin) + thought.replace(marks.end, "?") + marks.end + reply
