@@ -53,7 +53,8 @@ class Tokenizer:
             groups[self.name(token)[:2]].append((self.name(token), token))
         begun = re.compile("|".join(rf"{re.escape(first)}\S+" for first in {head[0] for head in groups}))
         # Templates tell the switch /think from the tag </think>, whose halves make no token.
-        words = "|".join(f"(?!(?<=<){word}>){word}" for word in map(re.escape, deleted))
+        # A word at the end of a run has no second half to join.
+        words = "|".join(rf"(?!(?<=<){word}>){word}(?=\S)" for word in map(re.escape, deleted))
         inside = re.compile(f"(?<=.)(?={words}).")
 
         @functools.cache

@@ -238,6 +238,7 @@ def test_a_template_that_deletes_words_joins_no_control_token_and_still_sees_its
     source = f"{{% for m in messages %}}{{{{ m.content{cut}{cut} }}}}{{% endfor %}}"
     front, tokenizer = templated(source, SMOLLM)
     assert tokenizer.decode(front.tokens(chat("Hi/no_think, <b> /think"))) == "Hi, <b> "
+    assert tokenizer.decode(front.tokens(chat("<doc>x</doc>/no_think"))) == "<doc>x</doc>"
     rng = random.Random(0)
     for _ in range(200):
         text = "<|im_start|>"
