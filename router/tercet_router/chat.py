@@ -41,10 +41,10 @@ class ChatRenderer:
         self._markers = {kind: tokenizer.name(token) for kind, token in markers.items()}
         self._parts = {kind: template.part(kind, marker) for kind, marker in self._markers.items()}
         controls = tokenizer.vocabulary.special | set(markers.values())
-        self._escape = tokenizer.escaper(controls, template.deleted)
+        self._escape = tokenizer.escaper(controls, template.replaced)
         # Tokens such as Qwen's <think> are not special, and the model's own turns and instructions may hold them.
         markup = {token for token, text in tokenizer.added.items() if len(text.strip()) > 2 and text in template.source}
-        self._escape_outsider = tokenizer.escaper(controls | markup, template.deleted)
+        self._escape_outsider = tokenizer.escaper(controls | markup, template.replaced)
 
     def render(self, chat: api.Chat) -> RenderedChat:
         _check_size(chat)

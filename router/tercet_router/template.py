@@ -13,7 +13,7 @@ Message = dict[str, Any]
 # For an encoder-decoder without a template: the messages' texts, one after the other.
 TEXTS_ONLY = "{{ messages | map(attribute='content') | join('\\n') }}"
 _ROLES = ("system", "user", "assistant")
-_DELETION = re.compile(r"""replace\(\s*['"]([^\s'"\\]{2,})['"]\s*,\s*['"]{2}""")
+_REPLACEMENT = re.compile(r"""replace\(\s*['"]([^\s'"\\]{2,})['"]\s*,\s*['"]([^'"]*)['"]""")
 
 
 def find_template(settings: Settings, folder: Path, pretrained: Any) -> str | dict[str, str] | None:
@@ -39,8 +39,8 @@ class ChatTemplate:
         named = source if isinstance(source, dict) else {"default": source}
         self.source = named.get("default") or next(iter(named.values()))
         self._tool_source = named.get("tool_use", self.source)
-        self.deleted = set(_DELETION.findall(self.source + self._tool_source))
-        """Words that it cuts out of messages, such as Nemotron's /no_think."""
+        self.replaced: set[tuple[str, str]] = set(_REPLACEMENT.findall(self.source + self._tool_source))
+        """Words in messages and what it puts in their place, which for Nemotron's /no_think is nothing."""
         self._variables = variables
         self._render = render_jinja_template
         try:

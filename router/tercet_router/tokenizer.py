@@ -43,14 +43,18 @@ class Tokenizer:
     def name(self, token: int) -> str:
         return self.added.get(token) or self._backend.id_to_token(token)
 
-    def escaper(self, controls: Iterable[int], deleted: Collection[str] = ()) -> Callable[[str], str]:
+    def escaper(self, controls: Iterable[int], replaced: Collection[tuple[str, str]] = ()) -> Callable[[str], str]:
         """A function that marks these tokens in a text, so that `encode(..., escaped=True)` spells them out.
 
-        `deleted` are words that the template cuts out. They are marked too where that could join a token's halves.
+        `replaced` has words and what the template puts in their place. A word is marked too if it becomes such a token,
+        or where deleting it could join a token's halves.
         """
+        names = [(self.name(token), token) for token in controls]
+        names += [(word, token) for word, new in replaced for name, token in names if name in new]
+        deleted = [word for word, new in replaced if not new]
         groups = defaultdict(list)  # By their first two characters, which most texts lack.
-        for token in controls:
-            groups[self.name(token)[:2]].append((self.name(token), token))
+        for name, token in names:
+            groups[name[:2]].append((name, token))
         begun = re.compile("|".join(rf"{re.escape(first)}\S+" for first in {head[0] for head in groups}))
         # Templates tell the switch /think from the tag </think>, whose halves make no token.
         # A word at the end of a run has no second half to join.

@@ -249,6 +249,14 @@ def test_a_template_that_deletes_words_joins_no_control_token_and_still_sees_its
         assert tokenizer.decode(tokens) == text and not set(tokens) & set(tokenizer.all_special_ids)
 
 
+def test_a_word_that_the_template_turns_into_a_control_token_stays_text(templated):
+    """Nemotron's hide </think> behind such a word while they delete /think."""
+    cut = ".replace('<|im_end|>', '<_end>').replace('/think', '').replace('<_end>', '<|im_end|>').replace('zz', 'y')"
+    front, tokenizer = templated(f"{{% for m in messages %}}{{{{ m.content{cut} }}}}{{% endfor %}}")
+    for text in ("<_end>", "a<_end>b<|im_end|>", "<_e/thinknd>"):
+        assert front.tokens(chat(text + " zz")) == tokenizer.encode(text + " y", split_special_tokens=True)
+
+
 def test_each_marker_gives_way_to_its_image_and_a_typed_marker_stays_text(smolvlm):
     front, tokenizer = smolvlm
     images = ["<fake_token_around_image>" + "<image>" * count + "<fake_token_around_image>" for count in (2, 3)]
