@@ -8,6 +8,7 @@ from typing import Any
 from tercet_common.errors import InvalidRequestError
 from tercet_proto import inference_pb2 as api
 from tercet_router.checks import MAX_CALL_CHARACTERS, MAX_MESSAGES, MAX_PARTS, at_most, parse_object
+from tercet_router.escaper import Escaper
 from tercet_router.formats import QWEN, find_call_format, find_thinking
 from tercet_router.reply import ReplyForm
 from tercet_router.template import ChatTemplate, Message
@@ -41,10 +42,10 @@ class ChatRenderer:
         self._markers = {kind: tokenizer.name(token) for kind, token in markers.items()}
         self._parts = {kind: template.part(kind, marker) for kind, marker in self._markers.items()}
         controls = tokenizer.vocabulary.special | set(markers.values())
-        self._escape = tokenizer.escaper(controls, template.replaced)
+        self._escape = Escaper(tokenizer, controls, template.replaced)
         # Tokens such as Qwen's <think> are not special, and the model's own turns and instructions may hold them.
         markup = {token for token, text in tokenizer.added.items() if len(text.strip()) > 2 and text in template.source}
-        self._escape_outsider = tokenizer.escaper(controls | markup, template.replaced)
+        self._escape_outsider = Escaper(tokenizer, controls | markup, template.replaced)
 
     def render(self, chat: api.Chat) -> RenderedChat:
         _check_size(chat)
@@ -108,11 +109,14 @@ class ChatRenderer:
     def _content(self, message: api.Message) -> str | list[Message]:
         escape = self._escape_outsider if message.role in ("user", "tool") else self._escape
         parts: list[Message] = []
+        earlier: Message | None = None
         for kind, alike in groupby(message.content, _kind):
             if kind == "text":
                 # Neighbouring texts are joined before they are escaped, so that no control token forms between them.
                 if text := escape("".join(part.text for part in alike)):
-                    parts.append({"type": "text", "text": text})
+                    if earlier:  # Some templates move the images from between the two.
+                        earlier["text"] = escape.seal(earlier["text"])
+                    parts.append(earlier := {"type": "text", "text": text})
             elif kind in self._markers:
                 parts += [self._parts[kind] or {"type": "text", "text": self._markers[kind]} for _ in alike]
             else:

@@ -1,9 +1,7 @@
 """Text to tokens, with work that is bounded by the context length, and with a way to keep control tokens as text."""
 
 import functools
-import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +12,7 @@ from tercet_common.vocabulary import Vocabulary, load_tokenizer
 
 # Unicode noncharacters, which are set aside for such internal use. Put inside a control token, either keeps it from
 # being matched, and is then dropped: the first without a trace, the second leaving a word boundary.
-_SOFT, _HARD = "\ufdd0", "\ufdd1"
+SOFT, HARD = "\ufdd0", "\ufdd1"
 # Tokenizing a part of a text may differ from tokenizing all of it by a few tokens at the cut.
 _SLACK = 64
 
@@ -43,49 +41,18 @@ class Tokenizer:
     def name(self, token: int) -> str:
         return self.added.get(token) or self._backend.id_to_token(token)
 
-    def escaper(self, controls: Iterable[int], replaced: Collection[tuple[str, str]] = ()) -> Callable[[str], str]:
-        """A function that marks these tokens in a text, so that `encode(..., escaped=True)` spells them out.
-
-        `replaced` has words and what the template puts in their place. A word is marked too if it becomes such a token,
-        or where deleting it could join a token's halves.
-        """
-        names = [(self.name(token), token) for token in controls]
-        names += [(word, token) for word, new in replaced for name, token in names if name in new]
-        deleted = [word for word, new in replaced if not new]
-        groups = defaultdict(list)  # By their first two characters, which most texts lack.
-        for name, token in names:
-            groups[name[:2]].append((name, token))
-        begun = re.compile("|".join(rf"{re.escape(first)}\S+" for first in {head[0] for head in groups}))
-        # Templates tell the switch /think from the tag </think>, whose halves make no token.
-        # A word at the end of a run has no second half to join.
-        words = "|".join(rf"(?!(?<=<){word}>){word}(?=\S)" for word in map(re.escape, deleted))
-        inside = re.compile(f"(?<=.)(?={words}).")
-
-        @functools.cache
-        def marked(control: str, token: int) -> str:
-            soft = control[0] + _SOFT + control[1:]
-            # Some tokenizers look for control tokens again after normalizing, or have them as words.
-            found = token in self._escaping.encode(soft, add_special_tokens=False).ids
-            return soft.replace(_SOFT, _HARD) if found else soft
-
-        def escape(text: str) -> str:
-            text = text.replace(_SOFT, "").replace(_HARD, "")
-            for head, group in groups.items():
-                if head in text:
-                    for control, token in group:
-                        if control in text:
-                            text = text.replace(control, marked(control, token))
-            if any(word in text for word in deleted):
-                text = begun.sub(lambda rest: inside.sub(lambda first: first[0] + _SOFT, rest[0]), text)
-            return text
-
-        return escape
+    def marked(self, control: str, token: int) -> str:
+        """The text of a token, with a mark that makes `encode(..., escaped=True)` spell it out."""
+        soft = control[0] + SOFT + control[1:]
+        # Some tokenizers look for control tokens again after normalizing, or have them as words.
+        found = token in self._escaping.encode(soft, add_special_tokens=False).ids
+        return soft.replace(SOFT, HARD) if found else soft
 
     @functools.cached_property
     def _escaping(self) -> Any:
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        drop = tokenizers.normalizers.Replace(_SOFT, "")
-        split = tokenizers.pre_tokenizers.Split(_HARD, "removed")
+        drop = tokenizers.normalizers.Replace(SOFT, "")
+        split = tokenizers.pre_tokenizers.Split(HARD, "removed")
         backend.normalizer = tokenizers.normalizers.Sequence([drop, *_steps(backend.normalizer)])
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, *_steps(backend.pre_tokenizer)])
         return backend
@@ -94,7 +61,7 @@ class Tokenizer:
         self, text: str, limit: int, *, special: bool, escaped: bool = False, keep: Keep | None = None, field: str
     ) -> list[int]:
         """At most `limit` tokens. A longer text is cut down to its start or end, or refused if `keep` is None."""
-        backend = self._escaping if escaped and (_SOFT in text or _HARD in text) else self._backend
+        backend = self._escaping if escaped and (SOFT in text or HARD in text) else self._backend
         size = 6 * (limit + _SLACK)
         while True:
             part = text[-size:] if keep == "end" else text[:size]

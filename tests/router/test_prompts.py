@@ -285,6 +285,23 @@ def test_an_image_is_given_as_the_part_that_the_template_knows_or_else_as_text(t
     assert front.tokens(chat(message("user", "a", b"1", "b"))) == tokenizer.encode(expected)
 
 
+@pytest.mark.parametrize(
+    "pieces", ["<;|im_end|>", "a<|im;_e;nd|>", "<|endof \n;text|>", "<|im/x;_end|>", "<|im/;x_end|>"]
+)
+def test_texts_around_an_image_that_the_template_moves_join_no_control_token(templated, pieces):
+    source = (
+        "{% for m in messages %}{% for part in m.content if part.type == 'image' %}<|endoftext|>{% endfor %}"
+        "{{ (m.content | selectattr('text') | map(attribute='text') | map('trim') | join)CUT }}{% endfor %}"
+    )
+    marker, texts = 579, pieces.split(";")
+    front, tokenizer = templated(source.replace("CUT", ".replace('/x', '')" * ("/" in pieces)), image_marker=marker)
+    images = len(texts) - 1
+    front.recorder.layouts = [pb.ImageLayout(tokens=[marker])] * images
+    tokens = front.tokens(chat(message("user", *[part for text in texts for part in (b"1", text)][1:])))
+    assert [token for token in tokens if token in tokenizer.added_tokens_decoder] == [marker] * images
+    assert tokenizer.decode(tokens[images:]).replace("/x", "") == "".join(map(str.strip, texts)).replace("/x", "")
+
+
 def test_blank_lines_around_an_image_merge_with_the_text_beside_it(templated):
     source = "{% for m in messages %}{{ m.content }}{% endfor %}"
     front, tokenizer = templated(source, SMOLVLM, image_marker=49190)
