@@ -52,9 +52,10 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
         ) from None
     except Exception as error:  # Each decoder has exceptions of its own.
         raise InvalidRequestError(f"the image is truncated or damaged: {error}") from None
-    picture.info = {}
     # The copy is a plain image, which holds neither the file nor its EXIF.
-    return picture.copy() if turn is None else picture.transpose(turn)
+    picture = picture.copy() if turn is None else picture.transpose(turn)
+    picture.info = {}
+    return picture
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
