@@ -184,7 +184,7 @@ def test_tls_reaches_a_router_whose_certificate_has_another_name_and_an_unknown_
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
         return SimpleNamespace(cert=tmp_path / f"{file}.pem", key=tmp_path / f"{file}.key")
 
-    authority = issue("ca")
+    authority = issue("ca", "-addext", "keyUsage=keyCertSign")
     signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
     own, other = (issue(file, *signed, "-addext", f"subjectAltName={name}") for file in ("own", "other"))
     tls = {"tls_cert": str(own.cert), "tls_key": str(own.key)}
