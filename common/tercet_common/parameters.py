@@ -9,6 +9,9 @@ from typing import Any
 from urllib.parse import unquote
 
 KEY_START, KEY_END, VALUE_END = "<parameter=", ">\n", "\n</parameter>"
+CLOSING_TAG = VALUE_END.lstrip()
+# Within a line, a closing tag ends a value only before the next tag of the call: a string may well hold XML.
+VALUE_ENDS = tuple(sorted([VALUE_END, f"{CLOSING_TAG}\n{KEY_START}", f"{CLOSING_TAG}\n</function>"]))
 WORDS = {"True": "true", "False": "false", "None": "null"}  # Templates print these as Python does.
 _LOOKS = {
     "null": r"(null|None)\Z",

@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 
-from tercet_common.parameters import KEY_END, KEY_START, VALUE_END, WORDS, Parameters, json_look
+from tercet_common.parameters import CLOSING_TAG, KEY_END, KEY_START, VALUE_ENDS, WORDS, Parameters, json_look
 from tercet_common.text import overhang
 from tercet_proto import inference_pb2 as api
 from tercet_router.reply import ReplyForm
@@ -14,10 +14,7 @@ from tercet_router.reply import ReplyForm
 _LONGEST_HEADER = 200
 _JSON_MARK = re.compile(r'\\.?|["{}]', re.DOTALL)
 _PARAMETER = re.compile(rf"\n?(?:{KEY_START}(?P<key>.*){KEY_END}|</function>)")
-# Within a line, a closing tag ends a value only before the next tag of the call: a string may well hold XML.
-_TAG = VALUE_END.lstrip()
-_VALUE_ENDS = sorted([VALUE_END, f"{_TAG}\n{KEY_START}", f"{_TAG}\n</function>"])
-_VALUE_END = re.compile("|".join(_VALUE_ENDS))
+_VALUE_END = re.compile("|".join(VALUE_ENDS))
 # What more text may yet show to be a string.
 _WORD, _NUMERAL = re.compile(r"[a-zA-Z]{0,5}"), re.compile(r"[-+.0-9eE]*")
 
@@ -182,13 +179,13 @@ class ReplyParser:
         value, whole = self._value_so_far()
         self._give(json.dumps(value, ensure_ascii=False)[1 : None if whole else -1] if self._in_string else value)
         rest = self._text[len(value) :]
-        self._text = rest.partition(_TAG)[2] if whole else rest
+        self._text = rest.partition(CLOSING_TAG)[2] if whole else rest
         return State.BETWEEN_PARAMETERS if whole else None
 
     def _value_so_far(self) -> tuple[str, bool]:
         if end := _VALUE_END.search(self._text):
             return self._text[: end.start()], True
-        return self._text[: len(self._text) - overhang(self._text, _VALUE_ENDS)], False
+        return self._text[: len(self._text) - overhang(self._text, VALUE_ENDS)], False
 
     def _give(self, arguments: str) -> None:
         if arguments:

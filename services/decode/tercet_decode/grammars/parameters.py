@@ -5,7 +5,16 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from tercet_common.parameters import KEY_END, KEY_START, VALUE_END, WORDS, Parameters, json_look
+from tercet_common.parameters import (
+    CLOSING_TAG,
+    KEY_END,
+    KEY_START,
+    VALUE_END,
+    VALUE_ENDS,
+    WORDS,
+    Parameters,
+    json_look,
+)
 from tercet_decode.grammars.cases import Schema, refusal
 from tercet_decode.grammars.layout import Layout
 from tercet_decode.grammars.rules import Part, Rule, literal
@@ -13,9 +22,8 @@ from tercet_decode.grammars.scalars import End, is_writable
 from tercet_decode.grammars.schemas import Converter, Key, other_than, string_rule
 
 _ANY_ORDER = 8  # Up to so many parameters, each subset of them has a rule.
-_TAG = VALUE_END.lstrip()
 _KEY = End(KEY_END, (KEY_END,))
-_VALUE = End(_TAG, (VALUE_END, f"{_TAG}\n{KEY_START}", f"{_TAG}\n</function>"), newline="optional")
+_VALUE = End(CLOSING_TAG, VALUE_ENDS, newline="optional")
 
 
 class _Tags(Layout):
