@@ -127,6 +127,13 @@ def test_a_held_last_frame_stays_where_only_the_header_tells_of_it(kind, codec):
     assert video.count / video.fps == pytest.approx(9.9, abs=0.1)
 
 
+@pytest.mark.parametrize("trailer", [bytes(512), b"TAG" + b"x" * 125, b"\r\n"], ids=["padding", "a tag", "a newline"])
+@pytest.mark.parametrize(("kind", "codec"), [("avi", "mpeg4"), ("flv", "libx264")])
+def test_bytes_past_the_stated_size_do_not_make_a_held_last_frame_a_cut(kind, codec, trailer):
+    video = opened(remuxed(film(SCENES, kind, codec), kind, hold) + trailer)
+    assert video.count / video.fps == pytest.approx(9.9, abs=0.21)
+
+
 def test_a_pause_before_the_last_frame_is_not_counted_twice():
     video = opened(film(SCENES[:6], times=[0, 0.1, 0.2, 5, 5.1, 5.2], tweak=short_groups))
     assert video.count / video.fps == pytest.approx(5.3, abs=0.11)

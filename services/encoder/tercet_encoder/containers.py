@@ -2,7 +2,8 @@
 
 A container is a tree of parts, each of which starts with its size. A reader takes the place of one part, and gives the
 place of the next, or of the first part inside it, and the size that the file must have. That is None if the writer
-did not know it. A reader raises ValueError if no part starts at the place.
+did not know it. A reader raises ValueError if no part starts at the place. What follows the size that an AVI or
+FLV file states for itself, such as padding, is no part of it.
 """
 
 import re
@@ -13,6 +14,7 @@ from enum import Enum, auto
 _Step = tuple[int, int | None]
 
 _SEGMENT, _CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+_FLV_SIZE, _FLV_HEAD = b"\x08filesize\0", 4096
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 
 
@@ -73,6 +75,8 @@ def _mov(data: bytes, place: int) -> _Step:
 
 
 def _avi(data: bytes, place: int) -> _Step:
+    if place == 8 + int.from_bytes(data[4:8], "little") and not data.startswith(b"RIFF", place):
+        return len(data), place
     name, size = struct.unpack_from("<4sI", data, place)
     if not any(name):
         raise ValueError
@@ -84,8 +88,10 @@ def _avi(data: bytes, place: int) -> _Step:
 
 def _flv(data: bytes, place: int) -> _Step:
     if not place:
-        stated = re.search(rb"\x08filesize\0(.{8})", data[:4096], re.DOTALL)
+        stated = re.search(_FLV_SIZE + b"(.{8})", data[:_FLV_HEAD], re.DOTALL)
         return int.from_bytes(data[5:9]) + 4, (struct.unpack(">d", stated[1])[0] or None) if stated else None
+    if _FLV_SIZE + struct.pack(">d", place) in data[:_FLV_HEAD]:
+        return len(data), place
     if not data[place]:
         raise ValueError
     end = place + 11 + int.from_bytes(data[place + 1 : place + 4])
