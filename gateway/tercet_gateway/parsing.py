@@ -45,7 +45,7 @@ def load_object(body: bytes) -> Json:
     if containers > MAX_DEPTH:
         _check_depth(value)
     try:
-        return json.loads(body, parse_int=_integer) if has_long_number else value
+        return json.loads(body, parse_int=exact_integer) if has_long_number else value
     except RecursionError:  # in a value that a repeated key replaced
         raise InvalidRequestError(_TOO_DEEP) from None
 
@@ -55,7 +55,7 @@ def _survey(body: bytes) -> tuple[int, int, bool]:
     return marks.count(b"["), marks.count(b","), _LONG_NUMBER in marks
 
 
-def _integer(digits: str) -> int | orjson.Fragment:
+def exact_integer(digits: str) -> int | orjson.Fragment:
     """orjson rounds an integer past 64 bits, and writes none. It does write a fragment, which no typed field takes."""
     return number if -(1 << 63) <= (number := int(digits)) < 1 << 64 else orjson.Fragment(digits)
 

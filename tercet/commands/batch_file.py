@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 import sys
@@ -20,7 +21,7 @@ import orjson
 from tercet.commands.flags import printable
 from tercet.progress import progress_bar
 from tercet_common.errors import InvalidRequestError, TercetError, UnauthenticatedError, UnavailableError
-from tercet_gateway.parsing import Checker, Json, load_object, refusal
+from tercet_gateway.parsing import Checker, Json, exact_integer, load_object, refusal
 from tercet_gateway.rpc import Access, trusting
 from tercet_gateway.tasks import gather
 
@@ -128,9 +129,9 @@ class _Job:
     async def _post(self, line: _Line) -> Json:
         pauses = iter(RETRY_SECONDS)
         while True:
-            with suppress(aiohttp.ClientError, orjson.JSONDecodeError):
+            with suppress(aiohttp.ClientError, json.JSONDecodeError, UnicodeDecodeError):
                 async with self._http.post(self._base + line["url"], data=orjson.dumps(line["body"])) as reply:
-                    body = orjson.loads(await reply.read())
+                    body = json.loads(await reply.read(), parse_int=exact_integer)
                 if reply.status == 429:  # The server is working; wait for as long as that takes.
                     await asyncio.sleep(1)
                     continue

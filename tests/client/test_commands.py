@@ -167,3 +167,10 @@ def test_batch_keeps_long_integers_and_names_a_file_that_is_no_certificate(batch
         here(*batch, "--tls-ca", __file__)
     here(*batch)
     assert json.loads(router.request.grammar.json_schema) == {"const": 10**30 + 1}
+
+
+def test_batch_keeps_the_long_integers_that_a_response_repeats(batch):
+    tools = [{"type": "function", "name": "f", "parameters": {"const": 10**30 + 1}}]
+    batch[1].write_text(line("a", url="/v1/responses", body={"input": "a", "tools": tools}))
+    here(*batch)
+    assert results(batch[2])[0]["response"]["body"]["tools"] == tools
