@@ -93,6 +93,10 @@ class _Job:
                 if reply.status == 401:
                     raise UnauthenticatedError("The server needs its key: give --api-key.")
                 reply.raise_for_status()
+        except aiohttp.ClientConnectorCertificateError as error:
+            cause = str(getattr(error.certificate_error, "verify_message", error)).rstrip(".")
+            hint = "Give --tls-ca the server's own certificate, or an authority that has keyUsage=keyCertSign."
+            raise UnavailableError(f"The certificate of {self._base} is refused: {cause}. {hint}") from None
         except aiohttp.ClientError as error:
             hint = "Start one with `tercet serve MODEL`, or give its HTTP address with --url."
             raise UnavailableError(f"No server answers at {self._base}. {hint} ({error})") from None

@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tercet.cli import app
-from tercet_common.errors import InvalidRequestError
+from tercet_common.errors import InvalidRequestError, UnavailableError
 from tercet_proto import inference_pb2 as api
 from tests.gateway.mock import HANG, Abort, piece, start_gateway
 
@@ -174,3 +174,15 @@ def test_batch_keeps_the_long_integers_that_a_response_repeats(batch):
     batch[1].write_text(line("a", url="/v1/responses", body={"input": "a", "tools": tools}))
     here(*batch)
     assert results(batch[2])[0]["response"]["body"]["tools"] == tools
+
+
+def test_batch_tells_a_refused_certificate_from_a_missing_server(router, tmp_path):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    key, cert, source = tmp_path / "key.pem", tmp_path / "cert.pem", tmp_path / "in.jsonl"
+    subprocess.run([*command.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    source.write_text(line("a"))
+    with (
+        start_gateway(router, tls_cert=str(cert), tls_key=str(key)) as gateway,
+        pytest.raises(UnavailableError, match=r"^The certificate of .* is refused: self.signed.*--tls-ca"),
+    ):
+        here("batch", source, tmp_path / "out.jsonl", "--url", gateway.url)
