@@ -134,6 +134,21 @@ def test_bytes_past_the_stated_size_do_not_make_a_held_last_frame_a_cut(kind, co
     assert video.count / video.fps == pytest.approx(9.9, abs=0.21)
 
 
+@pytest.mark.parametrize("late", [3, 30])
+@pytest.mark.parametrize("codec", ["flv", "libx264"])
+def test_a_held_last_frame_stays_in_an_flv_whose_clock_starts_late(codec, late):
+    video = opened(remuxed(film(SCENES, "flv", codec, times=[late + i / 10 for i in range(20)]), "flv", hold))
+    assert video.count / video.fps == pytest.approx(9.9, abs=0.11)
+
+
+def test_a_gif_is_whole_if_its_parts_lead_to_the_end_mark():
+    data = gif(SCENES)
+    assert which(played(data + b"x" * 200)) == list(range(20))
+    for place in [place for place, byte in enumerate(data[:-1]) if byte == ord(";")][::10]:
+        with pytest.raises(InvalidRequestError, match="truncated"):
+            played(data[: place + 1])
+
+
 def test_a_pause_before_the_last_frame_is_not_counted_twice():
     video = opened(film(SCENES[:6], times=[0, 0.1, 0.2, 5, 5.1, 5.2], tweak=short_groups))
     assert video.count / video.fps == pytest.approx(5.3, abs=0.11)

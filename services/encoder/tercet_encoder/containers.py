@@ -3,7 +3,7 @@
 A container is a tree of parts, each of which starts with its size. A reader takes the place of one part, and gives the
 place of the next, or of the first part inside it, and the size that the file must have. That is None if the writer
 did not know it. A reader raises ValueError if no part starts at the place. What follows the size that an AVI or
-FLV file states for itself, such as padding, is no part of it.
+FLV file states for itself, or a GIF's end mark, is no part of it.
 """
 
 import re
@@ -110,10 +110,32 @@ def _asf(data: bytes, place: int) -> _Step:
     return len(data), end
 
 
+def _gif(data: bytes, place: int) -> _Step:
+    """A part is whole only if the end mark, or another part, follows it."""
+    if not place:
+        place = 13 + _palette(data, 10)
+    elif data.startswith(b";", place):
+        return len(data), place
+    elif data[place] in b"!,":
+        place += 2 if data.startswith(b"!", place) else 11 + _palette(data, place + 9)
+        while place < len(data) and data[place]:
+            place += 1 + data[place]
+        place += 1
+    else:
+        raise ValueError
+    return place, place + 1
+
+
+def _palette(data: bytes, place: int) -> int:
+    (flags,) = struct.unpack_from("B", data, place)
+    return 6 << (flags & 7) if flags & 0x80 else 0
+
+
 _READERS: dict[str, Callable[[bytes, int], _Step]] = {
     "matroska": _matroska,
     "mov": _mov,
     "avi": _avi,
     "flv": _flv,
     "asf": _asf,
+    "gif": _gif,
 }

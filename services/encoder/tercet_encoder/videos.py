@@ -117,16 +117,17 @@ class VideoFile:
         last = stream.index_entries[-1] if len(stream.index_entries) else None
         if last and "mov" in container.format.name and last.pos + last.size > len(self._data):
             raise _damaged("it ends before its last frame")
-        if container.format.name == "gif" and b";" not in self._data[-16:]:
+        if container.format.name == "gif" and ending(self._data, "gif") is not Ending.WHOLE:
             raise _damaged("it has no end mark")
 
         stamped = container.format.name not in ("avi", "asf", "mpeg")  # these keep only the order of decoding
         spans: list[tuple[float, float]] = []
         reached: defaultdict[str, float] = defaultdict(float)  # by the kind of track
-        packets, begun = 0, False
+        packets, begun, first = 0, False, np.inf
         for packet in container.demux():
             if not packet.size:
                 continue
+            first = min(first, _seconds(packet.dts, packet))
             stamp = packet.pts if stamped and packet.pts is not None else packet.dts
             start = spans[-1][1] if stamp is None and spans else _seconds(stamp, packet)
             end = start + (_seconds(packet.duration, packet) or 1 / rate)
@@ -145,12 +146,14 @@ class VideoFile:
         if not spans:
             raise _damaged("it has no frames")
         times = np.sort([start for start, _ in spans])
-        end = max(_end(container, stream, spans, times), self._held_until(container, stream, reached))
+        end = max(_end(container, stream, spans, times), self._held_until(container, stream, first, reached))
         if end - times[0] > MAX_SECONDS:
             raise InvalidRequestError(f"the video lasts more than {MAX_SECONDS // 3600} hours: send a shorter one")
         return times, end, stamped
 
-    def _held_until(self, container: InputContainer, stream: av.VideoStream, reached: dict[str, float]) -> float:
+    def _held_until(
+        self, container: InputContainer, stream: av.VideoStream, first: float, reached: dict[str, float]
+    ) -> float:
         """The header's end, if the tracks stop short of it in a file that is whole. A file that is cut is refused."""
         name = container.format.name
         stated = _seconds(stream.frames, stream) if name == "avi" else (container.duration or 0) / av.time_base
@@ -163,6 +166,8 @@ class VideoFile:
         if found is Ending.CUT:
             whole = f"of its {stated:.1f} " if stated else ""
             raise _damaged(f"it ends after {played - start:.1f} {whole}seconds")
+        if name == "flv" and abs(stated - played) > _SLACK:
+            stated += first  # FFmpeg writes the length, and others the last time
         unexplained = stated - max(reached.values()) > _SLACK and "mov" not in name  # MP4 has a length for each track
         return stated if found is Ending.WHOLE and unexplained else -np.inf
 
