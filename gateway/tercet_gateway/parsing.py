@@ -98,11 +98,12 @@ class Checker[T]:
         try:
             return self._adapter.validate_python(fields)
         except ValidationError as invalid:
-            errors = invalid.errors(include_url=False, include_input=False)
+            errors = invalid.errors(include_url=False)
         # Of a union's complaints, the one that got furthest is about what was meant.
         paths = [_path(fields, error["loc"], error["type"] == "missing") for error in errors]
         path, error = max(zip(paths, errors, strict=True), key=lambda each: each[0].count(".") + each[0].count("["))
-        raise refusal((within + path).lstrip("."), f"{error['msg'][:400]}.")
+        cause = "this integer is too large" if isinstance(error["input"], orjson.Fragment) else error["msg"][:400]
+        raise refusal((within + path).lstrip("."), f"{cause}.")
 
 
 def _path(value: Any, location: tuple[int | str, ...], missing: bool) -> str:

@@ -277,6 +277,10 @@ def test_an_integer_in_a_schema_stays_exact(gateway, router, number):
     assert gateway.complete(max_tokens=number).error["param"] == "max_tokens"
 
 
+def test_a_seed_past_64_bits_is_called_too_large(gateway):
+    assert "too large" in gateway.complete(seed=10**30).error["message"]
+
+
 _KEYS = "type role content text image_url url function name arguments schema json_schema json format output call_id"
 _WORDS = "user assistant text image_url function json_schema json structural_tag function_call reasoning message data:,"
 _VALUES = st.recursive(
