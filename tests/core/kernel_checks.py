@@ -12,11 +12,11 @@ from tercet_core.kernels.attention import Heads, Reach
 from tercet_core.kernels.attention_cpu import CpuAttention
 from tercet_core.kernels.attention_triton import Tiling, TritonAttention
 from tercet_core.pages import PAGE
-from tests.support.interpreter import teach_narrow_floats
+from tests.support.interpreter import mend_interpreter
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.bfloat16]
-teach_narrow_floats()
+mend_interpreter()
 
 
 @pytest.fixture(autouse=True)

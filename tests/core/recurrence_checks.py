@@ -14,13 +14,13 @@ from tercet_core.kernels.recurrence import Rule, StatePool, StateShape
 from tercet_core.kernels.recurrence_cpu import CpuRecurrence
 from tercet_core.kernels.recurrence_triton import TritonRecurrence
 from tercet_core.pages import PAGE
-from tests.support.interpreter import teach_narrow_floats
+from tests.support.interpreter import mend_interpreter
 from tests.support.requests import request
 from tests.support.served import Setup, on_engine
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.bfloat16]
-teach_narrow_floats()
+mend_interpreter()
 SHAPES = [StateShape(1, 2, 32, 40, 4, delta=False), StateShape(4, 1, 32, 16, 3, delta=True)]
 if DEVICE.type == "cuda":
     SHAPES += [StateShape(2, 16, 128, 80, 4, delta=False), StateShape(4, 2, 128, 128, 4, delta=True)]

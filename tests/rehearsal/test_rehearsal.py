@@ -14,13 +14,13 @@ from tests.rehearsal import pretend_gpu
 from tests.rehearsal.pretend_gpu import DEVICE
 from tests.support.engine import start_engine
 from tests.support.family_models import reference
-from tests.support.interpreter import teach_narrow_floats
+from tests.support.interpreter import mend_interpreter
 from tests.support.pictures import picture
 from tests.support.requests import request
 from tests.support.served import Setup
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # of lanes that are masked out later
-teach_narrow_floats()
+mend_interpreter()
 
 
 @contextlib.contextmanager

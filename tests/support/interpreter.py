@@ -1,4 +1,5 @@
-"""Triton's interpreter keeps bfloat16 as 16-bit integers, and would multiply those. Here it learns better."""
+"""Triton's interpreter keeps bfloat16 as 16-bit integers, and would multiply those. It also gives a comparison the
+type of its operands, and then refuses it as a mask. Here it learns better."""
 
 import functools
 
@@ -31,7 +32,7 @@ def _rounded(value, kind):
 
 
 @functools.cache
-def teach_narrow_floats():
+def mend_interpreter():
     cast, combine, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def convert(builder, value, kind, rounding=None):
@@ -40,7 +41,9 @@ def teach_narrow_floats():
 
     def binary(builder, a, b, operation):
         result = combine(builder, _widened(a), _widened(b), operation)
-        return _rounded(result, a.dtype.scalar) if a.dtype.scalar in _TYPES and result.data.dtype != bool else result
+        if result.data.dtype == bool:
+            return TensorHandle(result.data, tl.int1)
+        return _rounded(result, a.dtype.scalar) if a.dtype.scalar in _TYPES else result
 
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
     InterpreterBuilder.binary_op = binary
