@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic.json_schema import GenerateJsonSchema
 
 from tercet_common.settings import Settings
 
@@ -51,8 +52,16 @@ def one_of(*words: str) -> Schema:
     return {"enum": list(words)}
 
 
+class WithoutBlanks(GenerateJsonSchema):
+    """Settings refuses blank text in a validator, which a schema would not show."""
+
+    def str_schema(self, schema: Any) -> Schema:
+        return {"pattern": r"\S"} | super().str_schema(schema)
+
+
 def settings(names: Iterable[str]) -> Schema:
-    fields = Settings.model_json_schema()["properties"]
+    fields = Settings.model_json_schema(schema_generator=WithoutBlanks)["properties"]
+    fields["image_network"]["items"]["pattern"] = "^[0-9A-Fa-f:.]+(/[0-9.]+)?$"  # Helm does not know its format
     return record(**{name: {key: fields[name][key] for key in fields[name].keys() - {"title"}} for name in names})
 
 
