@@ -38,7 +38,6 @@ from tercet_decode.processors import load_processors
 from tercet_decode.selection import Selector
 from tercet_encoder import towers
 from tercet_encoder.encoder import Budget, Encoder
-from tercet_encoder.preparer import Preparer
 from tercet_prefill.outputs import Outputs
 from tercet_prefill.prefill import Prefill
 from tercet_proto import inference_pb2 as api
@@ -144,6 +143,8 @@ class _Builder:
         self._processors = load_processors(settings.logits_processor) if "d" in letters else {}
         self._grammars = self._preparers = self._processor = None
         if "e" in letters and isinstance(family, VisionFamily):
+            from tercet_encoder.preparer import Preparer  # slow, and of no use to the other roles
+
             processes = min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
             self._preparers = Sandbox(Preparer, (folder, settings), processes)
             on_failure.callback(self._preparers.close)

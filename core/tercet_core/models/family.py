@@ -1,4 +1,8 @@
-"""What a model family provides, and finding the family of a checkpoint."""
+"""What a model family provides, and finding the family of a checkpoint.
+
+Every worker imports every family. torchvision and transformers' processors and models take seconds to import, so they
+are named only inside the functions that use them.
+"""
 
 import importlib
 import json
@@ -8,8 +12,9 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from PIL.Image import Image
-from transformers import AutoConfig, AutoProcessor, GenerationConfig, PreTrainedConfig
+import transformers
+from PIL import Image
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from tercet_common.errors import StartError
 from tercet_common.vocabulary import load_tokenizer
@@ -113,14 +118,18 @@ class VisionFamily(TowerFamily):
 
     def processor(self, folder: Path) -> Any:
         """What `prepare` and `tower` are given. It has a `tokenizer` and an `image_processor`."""
-        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
     def placeholders(self, processor: Any, count: int) -> str:
         return processor.tokenizer.convert_ids_to_tokens(self.placeholder) * count
 
-    def prepare(self, processor: Any, image: Image, low_detail: bool, options: Mapping[str, Any]) -> Picture:
+    def prepare(self, processor: Any, image: Image.Image, low_detail: bool, options: Mapping[str, Any]) -> Picture:
         """Runs in a helper process. `options` come from the request, unchecked."""
         raise NotImplementedError
+
+    def blank(self, processor: Any) -> Picture:
+        """To warm up with."""
+        return self.prepare(processor, Image.new("RGB", (256, 256)), True, {})
 
 
 class Processor(NamedTuple):

@@ -7,9 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from PIL.Image import Image
-from torchvision.transforms.v2.functional import resize
-from transformers.models.qwen2_vl.video_processing_qwen2_vl import smart_resize
-from transformers.video_utils import VideoMetadata
 
 from tercet_common.errors import InvalidRequestError
 from tercet_core.batch import AXES
@@ -65,7 +62,7 @@ class GridFamily(WholeImageFamily, VideoFamily):
         height, width = self.frame_size(videos, video, len(indices), *pixel_bounds(videos, options))
         most = min(room.embeddings // frames, _LOW_DETAIL if low_detail else room.embeddings) * side**2
         if height * width > most:
-            height, width = smart_resize(video.height, video.width, side, side**2, most)
+            height, width = _fit(video, side, side**2, most)
         grid = (frames, height // side, width // side)
         if (embeddings := frames * grid[1] * grid[2]) > room.embeddings:
             raise ValueError(f"it needs {embeddings} tokens, and the limit is {room.embeddings} (--max-video-tokens)")
@@ -78,7 +75,7 @@ class GridFamily(WholeImageFamily, VideoFamily):
 
     def frame_size(self, videos: Any, video: Video, frames: int, least: int, most: int) -> tuple[int, int]:
         """Height and width, for this many frames within the checkpoint's or the request's bounds on pixels."""
-        return smart_resize(video.height, video.width, videos.patch_size * videos.merge_size, least, most)
+        return _fit(video, videos.patch_size * videos.merge_size, least, most)
 
     def place_frames(self, processor: Any, clip: Clip, seconds: np.ndarray, fps: float) -> None:
         """Sets the clip's text and times. `seconds` is [frames, depth]: when each was taken, at `fps` on average."""
@@ -86,8 +83,16 @@ class GridFamily(WholeImageFamily, VideoFamily):
         clip.frame_times = range(clip.grid[0])
 
 
+def _fit(video: Video, side: int, least: int, most: int) -> tuple[int, int]:
+    from transformers.models.qwen2_vl.video_processing_qwen2_vl import smart_resize
+
+    return smart_resize(video.height, video.width, side, least, most)
+
+
 def _sample(videos: Any, video: Video, room: VideoRoom, fps: Any, count: Any) -> list[int]:
     """The frames that transformers' processor takes."""
+    from transformers.video_utils import VideoMetadata
+
     depth, problem = videos.temporal_patch_size, None
     most = max(min(room.frames, room.embeddings // _LEAST_EMBEDDINGS), depth)
     if fps is not None and count is not None:
@@ -112,6 +117,8 @@ def _sample(videos: Any, video: Video, room: VideoRoom, fps: Any, count: Any) ->
 
 def _cut(videos: Any, video: Video, indices: list[int], grid: tuple[int, int, int]) -> np.ndarray:
     """[patches, channels, depth * values], frame by frame and square by square. One frame at a time is at full size."""
+    from torchvision.transforms.v2.functional import resize
+
     (frames, rows, columns), patch, merge = grid, videos.patch_size, videos.merge_size
     depth, size = videos.temporal_patch_size, [rows * merge * patch, columns * merge * patch]
     pixels = torch.empty(frames, rows, columns, merge, merge, 3, depth, patch, patch, dtype=torch.uint8)

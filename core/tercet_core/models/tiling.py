@@ -6,15 +6,23 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from tercet_core.models.vision import Picture, end_rows, join_tiles, patches
 
 
 def closest_grid(image: Image, tile: int, least: int, most: int) -> tuple[int, int]:
     """InternVL's rule: of the grids of `least` to `most` tiles, the rows and columns nearest to the image's shape."""
+    from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
+
     columns, rows = get_optimal_tiled_canvas((image.height, image.width), (tile, tile), least, most)
     return rows, columns
+
+
+def closest_size(image: Image, sizes: Sequence[Sequence[int]]) -> tuple[int, int]:
+    """LLaVA-NeXT's rule: of these heights and widths, the one that keeps most of the image and pads it least."""
+    from transformers.image_processing_utils import select_best_resolution
+
+    return select_best_resolution((image.height, image.width), sizes)
 
 
 def cut(views: Sequence[Tensor], tile: int, patch: int) -> np.ndarray:

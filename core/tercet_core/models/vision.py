@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL.Image import Image
 from torch import Tensor
 
 from tercet_common.errors import StartError
@@ -36,6 +37,11 @@ Encoding = Generator[float, None, Tensor]
 
 class Tower(Protocol):
     def __call__(self, pictures: Sequence[Picture]) -> Encoding: ...
+
+
+def channels_of(image: Image) -> Tensor:
+    """[channels, height, width], in bytes."""
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
 
 
 def patches(tiles: Tensor, side: int) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers.image_processing_utils  # noqa: F401 - the slow part of every processor, shared by way of the fork
 
 from tercet_common.errors import InvalidRequestError
 from tercet_common.settings import Settings
@@ -25,6 +26,7 @@ class Preparer:
         assert isinstance(family, VisionFamily)
         self._family = family
         self._processor = family.processor(folder)
+        family.blank(self._processor)  # or each helper would import what that takes during its first request
         self._settings = settings
         tokens = settings.max_video_tokens or min((settings.max_model_len or family.context) // 2, _VIDEO_TOKENS)
         self._room = VideoRoom(settings.max_video_frames, tokens)

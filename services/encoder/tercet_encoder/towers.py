@@ -5,7 +5,6 @@ from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from tercet_core.devices import upload
@@ -20,7 +19,7 @@ def warm_up(tower: Tower, family: Family, processor: Any) -> None:
     """Compile and load the tower's kernels, which would otherwise stall the step of the first request."""
     picture = Picture(np.zeros(64, np.int64), "")
     if isinstance(family, VisionFamily):
-        picture = family.prepare(processor, Image.new("RGB", (256, 256)), True, {})
+        picture = family.blank(processor)
     for _ in tower([picture]):
         pass
 

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
+import transformers
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
-from transformers import AutoConfig, CLIPImageProcessor
-from transformers.image_processing_utils import select_best_resolution
 
 from tercet_core.models import llava, tiling, vision
 from tercet_core.models.blocks import GeluMLP, LayerNorm, Linear
@@ -45,13 +43,13 @@ class HyperClovaXSeedVision(llava.Llava):
     @staticmethod
     def read_config(folder: Path, stated: dict[str, Any]) -> Any:
         stated = {new: stated[old] for old, new in _SPELLINGS.items() if old in stated} | stated
-        text, tower = (AutoConfig.for_model(**stated[part]) for part in ("text_config", "vision_config"))
+        text, tower = (transformers.AutoConfig.for_model(**stated[part]) for part in ("text_config", "vision_config"))
         side = math.isqrt(stated["num_queries_vis_abstractor_image"])
         return assembled_config(stated, text, vision_config=tower, pooled_side=side)
 
     def processor(self, folder: Path) -> Any:
         """The checkpoint's own class grew out of CLIP's, and has its fields and defaults."""
-        return Processor.load(folder, CLIPImageProcessor)
+        return Processor.load(folder, transformers.CLIPImageProcessor)
 
     def tower(self, weights: Weights, processor: Any) -> Tower:
         return _Tower(self.config, weights.under("model"), processor.image_processor)
@@ -65,12 +63,12 @@ class HyperClovaXSeedVision(llava.Llava):
             canvas = Image.new("RGB", (width, height), tuple(int(mean * 255) for mean in images.image_mean))
             resized = image.resize((min(inside[0], width), min(inside[1], height)), images.resample)
             canvas.paste(resized, ((width - resized.width) // 2, (height - resized.height) // 2))
-            return pil_to_tensor(canvas)
+            return vision.channels_of(canvas)
 
         longest = max(image.size) if getattr(images, "pad_to_square", True) else 1
         views = [padded(tile, tile, [math.ceil(size / longest * tile) for size in image.size])]
         if not low_detail:
-            height, width = select_best_resolution((image.height, image.width), self._sizes)
+            height, width = tiling.closest_size(image, self._sizes)
             scale = min(width / image.width, height / image.height)
             views.append(padded(width, height, [math.ceil(size * scale) for size in image.size]))
             grid = tiling.trimmed_grid(image, height // tile, width // tile, side)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from transformers.image_processing_utils import select_best_resolution
 
 from tercet_core.models import tiling, vision
 from tercet_core.models.blocks import LayerNorm
@@ -37,7 +36,7 @@ class LlavaNext(Llava):
         if low_detail:
             tiles = tiles[:1]
         else:
-            height, width = select_best_resolution((image.height, image.width), sizes)
+            height, width = tiling.closest_size(image, sizes)
             grid = tiling.trimmed_grid(image, height // tile, width // tile, side, lambda size: int(round(size, 7)))
         text = self.placeholders(processor, tiling.trimmed_length(grid, side))
         return Picture(vision.patches(tiles, patch).numpy(), text, grid)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from PIL.Image import Image
-from torchvision.transforms.v2.functional import pil_to_tensor
 from transformers import AutoConfig
 
 from tercet_common.errors import StartError
@@ -76,7 +75,7 @@ class NemotronNanoVL(NemotronH, VisionFamily):
             grids.append((1, 1))
         views = [torch.empty(3, rows * tile, columns * tile) for rows, columns in grids]
         for index, channel in enumerate(image.split()):  # one at a time: a large photo in floats is hundreds of MiB
-            whole = pil_to_tensor(channel)[None].float()
+            whole = vision.channels_of(channel)[None].float()
             for view in views:
                 view[index] = F.interpolate(whole, view.shape[1:], mode="bicubic", antialias=True)[0, 0]
         pixels = tiling.cut(views, tile, config.patch_size)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 import transformers
 from PIL.Image import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 from tercet_core.devices import upload
 from tercet_core.models import vision
@@ -86,7 +85,7 @@ class Phi4Multimodal(VisionFamily):
         tiles = 1 if low_detail else options.get("dynamic_hd", images.dynamic_hd)
         side = siglip.crop_size // siglip.patch_size
         pixels, covered = images.dynamic_preprocess(
-            pil_to_tensor(image), siglip.crop_size, siglip.patch_size, side, max_num=tiles
+            vision.channels_of(image), siglip.crop_size, siglip.patch_size, side, max_num=tiles
         )
         grid = (int(covered[:, 0].sum()), int(covered[0].sum()))
         rows, columns, overview = (-(-count // 2) for count in (*grid, side))

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
-from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor, smart_resize
 
 from tercet_core.batch import AXES
 from tercet_core.models.blocks import GeluMLP, LayerNorm
@@ -40,11 +40,13 @@ class Qwen3VL(GridFamily):
     def processor(self, folder: Path) -> Any:
         """A checkpoint without a file for videos would get Qwen2-VL's video processor, which takes other frames."""
         processor = super().processor(folder)
-        processor.video_processor = Qwen3VLVideoProcessor.from_pretrained(folder)
+        processor.video_processor = transformers.Qwen3VLVideoProcessor.from_pretrained(folder)
         return processor
 
     def frame_size(self, videos: Any, video: Video, frames: int, least: int, most: int) -> tuple[int, int]:
         """The bounds are for all frames together."""
+        from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+
         side = videos.patch_size * videos.merge_size
         return smart_resize(frames, video.height, video.width, videos.temporal_patch_size, side, least, most)
 

@@ -4,7 +4,6 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from transformers.models.t5.modeling_t5 import T5Attention
 
 from tercet_core.kernels.attention import Heads
 from tercet_core.kernels.pointwise import rms_norm
@@ -38,6 +37,8 @@ class T5(Seq2SeqFamily):
         return Seq2SeqDecoder(config, self.stack(weights, decoder=True), head)
 
     def stack(self, weights: Weights, decoder: bool) -> Stack:
+        from transformers.models.t5.modeling_t5 import T5Attention
+
         config, own = self.config, weights.under("decoder" if decoder else "encoder")
         table = weights.take(_table(weights), config.vocab_size, config.d_model)
         weights.skip(*_TABLES)

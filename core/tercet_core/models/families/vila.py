@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from PIL.Image import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
-from transformers import AutoConfig, SiglipImageProcessor
 
 from tercet_common.errors import StartError
 from tercet_common.vocabulary import load_tokenizer
@@ -53,7 +52,7 @@ class Vila(Llava):
         """Each of the three parts is a model in a folder of its own."""
         if lacking := [part for part in _PARTS if not (folder / part / "config.json").exists()]:
             raise ValueError(f"a VILA also has {lacking[0]}/config.json, which is not there")
-        text, tower = (AutoConfig.from_pretrained(folder / p, trust_remote_code=False) for p in _PARTS[:2])
+        text, tower = (transformers.AutoConfig.from_pretrained(folder / p, trust_remote_code=False) for p in _PARTS[:2])
         projector = json.loads((folder / "mm_projector" / "config.json").read_bytes())["mm_projector_type"]
         marker = load_tokenizer(folder).convert_tokens_to_ids("<image>")
         # The code that VILA 1.5 was trained with gives tokens column by column. Later code, which always writes the
@@ -78,7 +77,8 @@ class Vila(Llava):
         return self.text.bos_token_id
 
     def processor(self, folder: Path) -> Any:
-        return Processor(load_tokenizer(folder), SiglipImageProcessor.from_pretrained(folder / "vision_tower"))
+        images = transformers.SiglipImageProcessor.from_pretrained(folder / "vision_tower")
+        return Processor(load_tokenizer(folder), images)
 
     def tower(self, weights: Weights, processor: Any) -> Tower:
         return _Tower(self, weights, processor)
@@ -100,7 +100,7 @@ class Vila(Llava):
                 grids = [(scale, scale) for scale in self.scales[:-1]] + [(rows, columns)]
                 rows, columns = grids[config.s2_resize_output_to_scale_idx]
                 text, grid = self.placeholders(processor, tokens * (rows * columns - 1)) + text, sum(grids, ())
-        views = [pil_to_tensor(image.resize((columns * tile, rows * tile))) for rows, columns in grids]
+        views = [vision.channels_of(image.resize((columns * tile, rows * tile))) for rows, columns in grids]
         return Picture(tiling.cut(views, tile, siglip.patch_size), text, grid)
 
 
