@@ -27,7 +27,7 @@ from tercet.cluster.addresses import Ports, bind, local_host
 from tercet.cluster.directory import Directory
 from tercet.cluster.download import fetch_model
 from tercet.cluster.plan import CPU_SHARE, GPU_SHARE, Plan, Seat
-from tercet_common import logs, secret
+from tercet_common import forks, logs, secret
 from tercet_common.errors import StartError, TercetError
 from tercet_core.lanes import LANES
 
@@ -155,6 +155,8 @@ class Worker(Service):
         LANES.listen()
         if gpu is None and len(self._plan.seats) > 1:  # or an idle worker's threads would spin on shared cores
             os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        if "d" in seat.roles and not seat.rank.number:
+            forks.ROOT.order("xgrammar")  # so that the helpers' imports run beside this process's
         gc.disable()  # importing torch and transformers would set off hundreds of collections that free nothing
         from tercet import compose
         from tercet_common.port import Port

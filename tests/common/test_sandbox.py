@@ -73,6 +73,27 @@ def test_a_template_that_was_killed_is_started_again(sandbox):
     assert run(sandbox, "os.getppid()") != template
 
 
+def test_sandboxes_share_a_root_which_outlives_one_and_is_started_again_if_killed(sandbox):
+    pid, template = run(sandbox, "os.getpid(), os.getppid()")
+    root = psutil.Process(template).parent()
+    with contextlib.closing(Sandbox(evaluator, (), 1)) as other:
+        others_template = psutil.Process(run(other, "os.getppid()"))
+        assert others_template.pid != template and others_template.parent() == root
+    others_template.wait(20)  # not even a zombie stays
+    assert run(sandbox, "os.getpid()") == pid
+    root.kill()
+    wait_until_gone([pid, template])
+    assert psutil.Process(run(sandbox, "os.getppid()")).parent().ppid() == os.getpid()
+
+
+def test_closing_does_not_wait_for_a_slow_factory():
+    sandbox = Sandbox(time.sleep, (30,), 1)
+    time.sleep(0.5)
+    sandbox.close()
+    with pytest.raises(InternalError):
+        sandbox.wait_ready()
+
+
 def test_a_slow_call_holds_up_no_other(sandbox):
     slow = sandbox.submit("time.sleep(100)", None, timeout=100)
     assert run(sandbox, "3") == 3
