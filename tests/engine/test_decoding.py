@@ -7,7 +7,6 @@ import grpc
 import jsonschema
 import numpy as np
 import pytest
-import scipy.stats
 import torch
 import transformers as hf
 
@@ -95,6 +94,12 @@ def random_request(draw, sees):
     return request(*prompt, width=width, n=draw.randint(1, width or 2), max_tokens=draw.randint(5, 20), **fields)
 
 
+def chance_of(counts, expected):
+    """The p-value of Pearson's chi-squared test."""
+    halves = torch.tensor([len(counts) - 1, ((counts - expected) ** 2 / expected).sum()]) / 2
+    return torch.special.gammaincc(*halves).item()
+
+
 @on_engine(SPLIT, PADDED, PADDED_SPLIT)
 @pytest.mark.parametrize("seed", range(3))
 def test_random_mixed_batches_equal_transformers(engine, seed):
@@ -128,7 +133,7 @@ def test_sampling_follows_the_distribution_that_transformers_gives(engine, sampl
     bins = np.where(expected >= 10, np.arange(len(expected)), np.flatnonzero(expected >= 10)[0])
     counts, expected = (np.bincount(bins, values)[np.unique(bins)] for values in (counts, expected))
     assert len(counts) > 2
-    assert scipy.stats.chisquare(counts, expected).pvalue > 1e-3
+    assert chance_of(counts, expected) > 1e-3
 
 
 @on_engine(SPLIT)
@@ -137,7 +142,8 @@ def test_draws_are_independent_between_choices_and_between_places(engine):
     fields = {"n": 512, "max_tokens": 2, "penalties": {"allowed_tokens": [10, 11]}}
     asked = [request([5], sampling={"temperature": 1e6, "seed": seed}, **fields) for seed in range(4)]
     bits = np.array([choice.tokens for response in engine.generate_together(asked) for choice in response.choices]) - 10
-    assert scipy.stats.chisquare(np.bincount(bits.reshape(-1, 4) @ [8, 4, 2, 1], minlength=16)).pvalue > 1e-3
+    counts = np.bincount(bits.reshape(-1, 4) @ [8, 4, 2, 1], minlength=16)
+    assert chance_of(counts, counts.mean()) > 1e-3
 
 
 _first_draws = {}
