@@ -28,13 +28,25 @@ def _wanted(item):
     return "".join(f"{kind} {params[kind]!r}" for kind in ("cluster", "engine") if kind in params)
 
 
+def _place(item):
+    """A test's turn and its group, which runs in a row and in one process.
+
+    A crowd leaves a fraction of a core to what runs beside it, too little for Ray to start in time. So crowds take
+    turns, beside tests that have no deadline. Engines are quickest, and come last to even out the processes' ends.
+    """
+    if server := _wanted(item):
+        return 3, server
+    if item.get_closest_marker("crowd"):
+        return 0, "crowd"
+    return (1, "unhurried") if item.get_closest_marker("unhurried") else (2, str(item.path))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server, or else a file, run in a row and in one process, so that each server starts once."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(f"{zlib.crc32((_wanted(item) or str(item.path)).encode()):x}"))
+        item.add_marker(pytest.mark.xdist_group(f"{zlib.crc32(_place(item)[1].encode()):x}"))
     yield
-    items.sort(key=_wanted)
+    items.sort(key=_place)
 
 
 class _Shared:

@@ -28,6 +28,7 @@ from tests.support.oracle import oracle
 from tests.support.requests import request
 from tests.support.served import Served, Setup
 
+pytestmark = pytest.mark.crowd
 PROMPT = list(range(10, 90))
 
 

@@ -20,6 +20,8 @@ import tercet
 from tests.support.models import model_folder
 from tests.support.programs import unavailable
 
+pytestmark = pytest.mark.crowd
+
 
 class Command:
     """`tercet serve`, and every process and file that it has been seen to have."""

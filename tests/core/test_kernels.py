@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
+pytestmark = pytest.mark.unhurried
 HERE = Path(__file__).parent
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -16,9 +18,10 @@ def run(*arguments, **environment):
     return done.stdout
 
 
-def test_the_triton_kernels_equal_their_cpu_forms():
+@pytest.mark.parametrize("checks", sorted(HERE.glob("*_checks.py")), ids=lambda path: path.stem)
+def test_the_triton_kernels_equal_their_cpu_forms(checks):
     interpret = "0" if torch.cuda.is_available() else "1"
-    assert " passed" in run("-m", "pytest", "-q", *sorted(HERE.glob("*_checks.py")), TRITON_INTERPRET=interpret)
+    assert " passed" in run("-m", "pytest", "-q", checks, TRITON_INTERPRET=interpret)
 
 
 def test_every_kernel_compiles_for_hopper_and_attention_uses_its_tensor_cores():

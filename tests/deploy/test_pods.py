@@ -19,6 +19,7 @@ from tests.support.pictures import data_url, picture
 from tests.support.pods import Network
 from tests.support.requests import request
 
+pytestmark = pytest.mark.crowd
 MODEL = "qwen3_vl"
 KEY = secrets.token_hex()
 HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}

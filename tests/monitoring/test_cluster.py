@@ -27,6 +27,7 @@ from tests.support.pictures import data_url, picture
 from tests.support.programs import program
 from tests.support.served import Setup, on_cluster
 
+pytestmark = pytest.mark.crowd
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 ALERTS = {
     rule["alert"]: rule["expr"]

@@ -29,6 +29,7 @@ from tercet_router.dispatch import Dispatcher
 from tercet_router.links import Link
 from tests.simulation.device import END, IMAGE, Device, Helpers, Pool, embeddings_of, sample, scores_after
 
+pytestmark = pytest.mark.unhurried
 SPECS = ["epd", "e,pd", "e,p,d", "ep,d", "ed,p", "e,e,p,p,d,d", "epd,epd", "e,p,pd", "e,pd,d", "ep,ep,e,pd,d"]
 LEASE_SECONDS = 10
 
@@ -225,9 +226,10 @@ async def simulate_all(seeds):
     return seen
 
 
-def test_every_request_ends_once_with_its_undisturbed_answer_and_all_is_freed():
-    seen = asyncio.run(simulate_all(range(2000)))
-    assert min(seen[cause] for cause in ("preempted", "worker_lost", "transfer_failed", "long_rope")) >= 40, seen
+@pytest.mark.parametrize("first", range(0, 2000, 500))
+def test_every_request_ends_once_with_its_undisturbed_answer_and_all_is_freed(first):
+    seen = asyncio.run(simulate_all(range(first, first + 500)))
+    assert min(seen[cause] for cause in ("preempted", "worker_lost", "transfer_failed", "long_rope")) >= 10, seen
 
 
 def _drop_but_keep_the_stamp(leases, slot):
