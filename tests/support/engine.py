@@ -1,6 +1,6 @@
 """Real workers and a real router on threads of this process, with NIXL between the workers, but no Ray or gateway.
 
-It starts in a second or two, and a test can patch the code that the workers run.
+After the first, it starts in a second or two, and a test can patch the code that the workers run.
 """
 
 import asyncio

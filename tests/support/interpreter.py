@@ -1,12 +1,13 @@
 """Triton's interpreter keeps bfloat16 as 16-bit integers, and would multiply those. It also gives a comparison the
 type of its operands, and then refuses it as a mask. Here it learns better."""
 
+import dataclasses
 import functools
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 _TYPES = {
     tl.bfloat16: (torch.bfloat16, torch.uint16),
@@ -48,3 +49,5 @@ def mend_interpreter():
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
     InterpreterBuilder.binary_op = binary
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest)
+    # A quarter of its time would go to overflow checks, whose results it reads only in debug mode.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
