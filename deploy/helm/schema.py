@@ -61,7 +61,8 @@ class WithoutBlanks(GenerateJsonSchema):
 
 def settings(names: Iterable[str]) -> Schema:
     fields = Settings.model_json_schema(schema_generator=WithoutBlanks)["properties"]
-    fields["image_network"]["items"]["pattern"] = "^[0-9A-Fa-f:.]+(/[0-9.]+)?$"  # Helm does not know its format
+    fields["image_network"]["items"]["pattern"] = r"^\S+$"  # Helm does not know its format
+    fields["logits_processor"]["additionalProperties"] = False  # a blank name
     return record(**{name: {key: fields[name][key] for key in fields[name].keys() - {"title"}} for name in names})
 
 

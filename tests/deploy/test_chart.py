@@ -68,6 +68,7 @@ def test_the_chart_passes_a_strict_lint(flags):
         ("settings.cors_origin[0]=", "cors_origin"),
         ("settings.image_network[0]=", "image_network"),
         ("settings.logits_processor.ban= ", "logits_processor"),
+        ("settings.logits_processor. =a:b", "logits_processor"),
         ("pools.decode.replica=3", "replica"),
         ("pools.decoder.replicas=3", "pools/decoder.*roles"),
         ("pools.decode.roles=x", "roles"),
