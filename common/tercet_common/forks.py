@@ -23,6 +23,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import psutil
+
 from tercet_common import logs
 from tercet_common.errors import InternalError, TercetError
 
@@ -113,8 +115,11 @@ class Template:
             ROOT.order(factory.__module__, theirs)
         self.channel = Channel(ours)
         self._recipe = factory, args
+        self._process: psutil.Process | None = None
 
     def load(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(self.channel.receive())
         self.channel.send(self._recipe)
         unwrap(self.channel.receive())
 
@@ -129,9 +134,12 @@ class Template:
             self.channel.socket.sendall(helper.to_bytes(4))
 
     def close(self) -> None:
-        """Ends it and its helpers, and wakes a thread that waits for it."""
+        """Ends it and its helpers. One that is not forked yet ends as it finds its socket shut."""
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
+        if self._process:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._process.kill()
 
 
 def unwrap(reply: tuple[Any, TercetError | None]) -> Any:
@@ -183,6 +191,7 @@ def _run_helper(function: Callable[..., Any], owner: Channel) -> None:
 def _run_template(owner: Channel) -> None:
     """Each order is four bytes: a helper to kill, or zero with the socket of a helper to fork."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    owner.send(os.getpid())
     function, error = _attempt(*owner.receive())
     owner.send((None, error))
     gc.freeze()  # A collection in a helper would otherwise copy every page that holds an object.
@@ -203,12 +212,13 @@ def _run_template(owner: Channel) -> None:
 
 def _run_root(orders: socket.socket) -> None:
     gc.disable()  # Importing torch and transformers would set off hundreds of collections that free nothing.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the templates.
     while True:
         module, ends, _, _ = socket.recv_fds(orders, 1024, 1)
         if not module:
             return
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An import may run a program and ask how it ended.
         importlib.import_module(module.decode())
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the templates.
         for end in ends:
             _fork(orders, end, _run_template)
 

@@ -12,7 +12,7 @@ import pytest
 
 from tercet_common.errors import InternalError, InvalidRequestError, StartError
 from tercet_common.sandbox import Sandbox
-from tests.support.helpers import evaluator
+from tests.support.helpers import endless, evaluator
 
 
 @pytest.fixture
@@ -86,11 +86,13 @@ def test_sandboxes_share_a_root_which_outlives_one_and_is_started_again_if_kille
     assert psutil.Process(run(sandbox, "os.getppid()")).parent().ppid() == os.getpid()
 
 
-def test_closing_does_not_wait_for_a_slow_factory():
-    sandbox = Sandbox(time.sleep, (30,), 1)
-    time.sleep(0.5)
+def test_closing_ends_a_factory_that_is_still_at_work(tmp_path):
+    sandbox = Sandbox(endless, (tmp_path,), 1)
+    while not (began := list(tmp_path.iterdir())):
+        time.sleep(0.01)
     sandbox.close()
-    with pytest.raises(InternalError):
+    wait_until_gone([int(began[0].name)])
+    with pytest.raises(InternalError, match="could not start"):
         sandbox.wait_ready()
 
 

@@ -1,4 +1,4 @@
-"""A sandbox factory, in a module that a helper process can import."""
+"""Sandbox factories, in a module that a helper process can import."""
 
 import os
 import time
@@ -6,6 +6,11 @@ import time
 
 def throw(error):
     raise error
+
+
+def endless(folder):
+    (folder / str(os.getpid())).touch()
+    time.sleep(1000)
 
 
 def evaluator(error=None):

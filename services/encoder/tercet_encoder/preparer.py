@@ -26,7 +26,7 @@ class Preparer:
         assert isinstance(family, VisionFamily)
         self._family = family
         self._processor = family.processor(folder)
-        family.blank(self._processor)  # or each helper would import what that takes during its first request
+        family.blank(self._processor)  # so that the slow imports come before a request, and not in every helper
         self._settings = settings
         tokens = settings.max_video_tokens or min((settings.max_model_len or family.context) // 2, _VIDEO_TOKENS)
         self._room = VideoRoom(settings.max_video_frames, tokens)
