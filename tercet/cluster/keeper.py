@@ -10,11 +10,9 @@ import ctypes
 import logging
 import os
 import secrets
-import shutil
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,6 +21,7 @@ from typing import Any, NoReturn
 import psutil
 import ray
 
+from tercet.cluster import sweep
 from tercet.cluster.actors import Surroundings
 from tercet.cluster.addresses import address_towards
 from tercet.cluster.directory import Directory, HeadAway
@@ -86,22 +85,15 @@ class Keeper:
         self.tear_down(0)
 
     def tear_down(self, code: int) -> NoReturn:
-        """This process adopts its orphans, so nothing escapes by losing its parent."""
         logging.disable()
         if self._launch:
             giving_back = threading.Thread(target=self._launch.give_back, daemon=True)
             giving_back.start()
             giving_back.join(5)
-        while descendants := psutil.Process().children(recursive=True):
-            for process in descendants:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.01)
-            with contextlib.suppress(ChildProcessError):
-                while os.waitpid(-1, os.WNOHANG)[0]:
-                    pass
-        shutil.rmtree(self._home, ignore_errors=True)
-        os._exit(code)
+        try:
+            os.execv(sys.executable, [sys.executable, "-P", sweep.__file__, self._home, str(code)])
+        finally:
+            os._exit(code)  # the command sweeps up after a keeper that could not
 
     @property
     def _watches(self) -> list[Watch]:

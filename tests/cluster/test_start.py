@@ -17,6 +17,9 @@ import psutil
 import pytest
 
 import tercet
+from tercet.cluster.messages import Order
+from tercet.cluster.supervisor import Supervisor
+from tercet_common.settings import Settings
 from tests.support.models import model_folder
 from tests.support.programs import unavailable
 
@@ -122,6 +125,14 @@ def test_ctrl_c_during_the_start_leaves_nothing(serve, processes):
     assert command.process.wait(60) == 130
     assert "Traceback" not in command.log.read_text()
     command.assert_nothing_left()
+
+
+def test_a_keeper_that_is_stopped_at_once_does_not_wait_for_the_ray_that_it_has_killed():
+    supervisors = [Supervisor(Settings(model="m"), "serve", "secret") for _ in range(6)]
+    for supervisor in supervisors:
+        supervisor.send(Order.STOP)
+    deadline = time.monotonic() + 25  # Ray would wait for 30 s
+    assert all(supervisor.wait(deadline - time.monotonic()) for supervisor in supervisors)
 
 
 def test_a_failed_start_names_its_cause_and_leaves_nothing(serve, tmp_path):
