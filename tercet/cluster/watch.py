@@ -16,7 +16,7 @@ from tercet_common.errors import StartError
 log = logging.getLogger(__name__)
 
 _PULSE_SECONDS = 0.5
-_STARTING_PULSE_SECONDS = 0.1
+_STARTING_PULSE_SECONDS = 0.25
 _STEADY_SECONDS = 30
 _LONGEST_BACK_OFF = 16
 
