@@ -91,7 +91,7 @@ class Keeper:
             giving_back.start()
             giving_back.join(5)
         try:
-            os.execv(sys.executable, [sys.executable, "-P", sweep.__file__, self._home, str(code)])
+            os.execv(sys.executable, [sys.executable, "-P", sweep.__file__, str(self._home), str(code)])
         finally:
             os._exit(code)  # the command sweeps up after a keeper that could not
 
