@@ -49,6 +49,18 @@ def pytest_collection_modifyitems(items):
     items.sort(key=_place)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """Or every full collection of garbage would walk through torch and transformers."""
+    session.config.add_cleanup(gc.unfreeze)  # Triton's bindings would report leaks at the exit
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _Shared:
     """Keeps a server until a test wants another."""
 
