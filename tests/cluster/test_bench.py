@@ -4,10 +4,9 @@ import sys
 
 import pytest
 
-from tests.support.models import SMOLVLM
-from tests.support.served import Setup, on_cluster
+from tests.support.served import DEFAULT_SPLIT, on_cluster
 
-pytestmark = on_cluster(Setup(SMOLVLM, workers="e,p,d"))
+pytestmark = on_cluster(DEFAULT_SPLIT)
 
 
 def bench(cluster, *words):

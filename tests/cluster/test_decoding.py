@@ -17,9 +17,8 @@ from tests.support.image_files import COLOURS, claiming, image_files, save
 from tests.support.models import SMOLVLM
 from tests.support.pictures import PHOTO, data_url, picture
 from tests.support.processors import PROCESSORS
-from tests.support.served import Setup, on_cluster
+from tests.support.served import DEFAULT_SPLIT, Setup, on_cluster
 
-TRAINED = Setup(SMOLVLM, workers="e,p,d")
 SMALL = Setup("qwen3_vl", workers="e,p,d", grammar_timeout=3, logits_processor=PROCESSORS)
 PAGE = (Path(__file__).parents[2] / "docs" / "decoding.md").read_text()
 
@@ -46,7 +45,7 @@ def as_jpeg(data):
     return f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
 
 
-@on_cluster(TRAINED, SMALL)
+@on_cluster(DEFAULT_SPLIT, SMALL)
 def test_a_photo_with_a_schema_and_four_beams_gives_valid_json(cluster):
     schema = fields(animal={"type": "string", "maxLength": 12}, legs={"type": "integer", "minimum": 0, "maximum": 8})
     body = {"use_beam_search": True, "n": 4, "max_tokens": 150, "response_format": under(schema)}
@@ -107,7 +106,7 @@ def test_every_kind_of_image_file_gives_the_answer_of_the_picture_that_it_shows(
     assert scores(wrapped) == pytest.approx(scores(data_url(save(COLOURS))), abs=1e-4)
 
 
-@on_cluster(TRAINED, SMALL)
+@on_cluster(DEFAULT_SPLIT, SMALL)
 def test_odd_sizes_and_broken_files_get_an_answer_or_the_cause(cluster):
     for size in ((1, 1), (26, 28), (1, 5000)):
         try:
@@ -119,7 +118,7 @@ def test_odd_sizes_and_broken_files_get_an_answer_or_the_cause(cluster):
             chat(cluster, as_jpeg(data), "See.")
 
 
-@on_cluster(TRAINED)
+@on_cluster(DEFAULT_SPLIT)
 def test_the_pages_requests_do_what_it_says(cluster):
     bodies = [json.loads(block) for block in re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL)]
     samples, beams, either, [event], [phone], [call] = (chat(cluster, **body) for body in bodies)

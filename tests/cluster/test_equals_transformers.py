@@ -5,7 +5,7 @@ import pytest
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.pictures import PHOTO, picture
 from tests.support.requests import request
-from tests.support.served import Setup, on_cluster, on_engine
+from tests.support.served import DEFAULT_SPLIT, SMALL_SPLIT, SPARES, Setup, on_cluster, on_engine
 
 ONE_TILE = {"do_image_splitting": False}
 STORY = "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote the weather in his book. "
@@ -41,12 +41,11 @@ def _layouts(model, chunks):
     ]
 
 
-SPLIT = Setup("qwen3_vl", workers="e,2p,2d", prefill_chunk=13)
 *JOINT_TEXT, SPLIT_TEXT = _layouts(SMOLLM, (37, 19, 23))
-*JOINT_VISION, SPLIT_VISION = _layouts(SMOLVLM, (37, 53, 29))
+*JOINT_SMALL, SPLIT_SMALL = _layouts("qwen3_vl", (7, 17, 11))
 
 
-@on_cluster(SPLIT_TEXT, SPLIT_VISION, *_layouts("qwen3_vl", (7, 17, 11)), SPLIT)
+@on_cluster(SPLIT_TEXT, DEFAULT_SPLIT, *JOINT_SMALL, SMALL_SPLIT, SPARES)
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "mixed"])
 def test_greedy_and_beam_answers_equal_transformers(cluster, together):
     cluster.assert_equals_transformers(REQUESTS[cluster.model], together)
@@ -58,13 +57,13 @@ def test_greedy_and_beam_answers_equal_transformers(cluster, together):
     assert {w["roles"] for w in workers if w["bytes_received"]} == readers & {w["roles"] for w in workers}
 
 
-@on_engine(*JOINT_TEXT, *JOINT_VISION)
+@on_engine(*JOINT_TEXT, *_layouts(SMOLVLM, (37, 53, 29)), SPLIT_SMALL)
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "mixed"])
-def test_so_do_the_trained_models_on_joint_workers(engine, together):
+def test_so_do_the_other_layouts_and_chunks_without_ray(engine, together):
     engine.assert_equals_transformers(REQUESTS[engine.model], together)
 
 
-@on_cluster(SPLIT_VISION)
+@on_cluster(DEFAULT_SPLIT)
 def test_smolvlm_sees_the_cat_in_a_photo_of_several_tiles(cluster):
     tiled = request(PHOTO, "What animal is this?", max_tokens=8, image_options={"size": {"longest_edge": 600}})
     [response] = cluster.assert_equals_transformers([tiled])
@@ -72,11 +71,11 @@ def test_smolvlm_sees_the_cat_in_a_photo_of_several_tiles(cluster):
     assert "cat" in response.choices[0].text.lower()
 
 
-@on_cluster(SPLIT)
+@on_cluster(SPARES)
 def test_a_crowd_is_spread_over_every_worker(cluster):
     cluster.assert_equals_transformers(REQUESTS["qwen3_vl"] * 6)
     cluster.assert_clean()
     workers = cluster.workers()
-    assert sorted(worker["roles"] for worker in workers) == ["d", "d", "e", "p", "p"]
-    assert len({worker["pid"] for worker in workers}) == 5
+    assert sorted(worker["roles"] for worker in workers) == ["d", "d", "e", "e", "p", "p"]
+    assert len({worker["pid"] for worker in workers}) == 6
     assert all(worker["bytes_received"] for worker in workers if worker["roles"] != "e")

@@ -9,13 +9,12 @@ import sys
 import openai
 
 from tests.support.docs import ROOT, blocks, commands
-from tests.support.models import SMOLVLM
 from tests.support.programs import program
-from tests.support.served import Setup, on_cluster
+from tests.support.served import DEFAULT_SPLIT, SMALL_SPLIT, on_cluster
 from tests.support.video_files import film, scenes, video_url
 
 EXAMPLES, API = ROOT / "examples", "docs/api.md"
-on_make_run = on_cluster(Setup(SMOLVLM, workers="e,p,d"))
+on_make_run = on_cluster(DEFAULT_SPLIT)
 
 
 def run(*words, cluster=None, cwd=ROOT, input=""):
@@ -88,7 +87,7 @@ def test_the_references_commands_chat_report_and_answer_a_batch(cluster, tmp_pat
     assert re.fullmatch(r"\d{4}", bodies["year"]["output"][0]["content"][0]["text"])
 
 
-@on_cluster(Setup("qwen3_vl", workers="e,p,d", prefill_chunk=37))
+@on_cluster(SMALL_SPLIT)
 def test_the_references_video_message_and_command_get_the_same_answer(cluster, tmp_path):
     (tmp_path / "clip.mp4").write_bytes(clip := film(scenes(1, 25)))
     [block] = blocks(API, "json")

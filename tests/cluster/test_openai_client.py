@@ -20,11 +20,11 @@ from tests.gateway.mock import Http
 from tests.support.oracle import oracle
 from tests.support.pictures import picture
 from tests.support.requests import request
-from tests.support.served import Setup, on_cluster
+from tests.support.served import SMALL_SPLIT, on_cluster
 
 MODEL = "qwen3_vl"
 pytestmark = [
-    on_cluster(Setup(MODEL, workers="e,p,d", prefill_chunk=37)),
+    on_cluster(SMALL_SPLIT),
     pytest.mark.filterwarnings("ignore:deprecated"),  # The official client says so of completions.
 ]
 GREEDY = {"model": MODEL, "temperature": 0}

@@ -18,9 +18,8 @@ from tests.support.harm import mixed_request, outcome, retries, until
 from tests.support.models import SMOLVLM
 from tests.support.pictures import PHOTO, data_url, picture
 from tests.support.requests import request
-from tests.support.served import Setup, on_cluster, start_cluster
+from tests.support.served import SPARES, Setup, on_cluster, start_cluster
 
-SPARES = Setup("qwen3_vl", workers="2e,2p,2d", prefill_chunk=48, freeze_timeout=4)
 LONG = {"max_tokens": 1200, "stops": {"ignore_eos": True}}
 
 

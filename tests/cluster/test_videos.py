@@ -7,7 +7,7 @@ from tercet_proto import inference_pb2 as api
 from tests.support.oracle import oracle
 from tests.support.pictures import data_url, picture
 from tests.support.requests import request
-from tests.support.served import Setup, on_cluster
+from tests.support.served import SMALL_SPLIT, SPARES, Setup, on_cluster
 from tests.support.video_files import film, gif, scenes, video_url
 
 OPTIONS = {"fps": 3, "videos_kwargs": {"size": {"shortest_edge": 1024, "longest_edge": 16384}}}
@@ -18,13 +18,13 @@ ASKED = request(api.Part(video={"data": FILM}), PICTURE, "What happens?", width=
 @on_cluster(
     Setup("qwen3_vl", workers="epd", prefill_chunk=7, cuda_graphs=False),
     Setup("qwen3_vl", workers="e,pd", prefill_chunk=17, cuda_graphs=True),
-    Setup("qwen3_vl", workers="e,2p,2d", prefill_chunk=13),
+    SPARES,
 )
 def test_beams_on_a_video_and_an_image_equal_transformers(cluster):
     cluster.assert_equals_transformers([ASKED] * 2)
 
 
-@on_cluster(Setup("qwen3_vl", workers="e,p,d", prefill_chunk=37))
+@on_cluster(SMALL_SPLIT)
 def test_the_official_client_sends_a_video(cluster):
     def chat(file):
         content = [

@@ -11,7 +11,7 @@ from tests.support.models import model_folder
 from tests.support.oracle import Oracle, oracle
 from tests.support.pictures import PHOTO, picture
 from tests.support.requests import request
-from tests.support.served import Setup, on_cluster, on_engine
+from tests.support.served import SMALL_SPLIT, Setup, on_cluster, on_engine
 
 ENDLESS = {"ignore_eos": True}
 WIDE, TALL = picture(1, 112, 48), picture(2, 40, 90)
@@ -91,7 +91,7 @@ def assert_as_close_as_transformers(engine, prompts, tokens):
     assert torch.cat(ours).abs().mean() < 1.5 * torch.cat(theirs).abs().mean()
 
 
-@on_cluster(Setup("qwen3_vl", workers="e,p,d", prefill_chunk=37))
+@on_cluster(SMALL_SPLIT)
 def test_three_processes_pass_tensors_from_vram_to_vram(cluster):
     cluster.assert_equals_transformers(_requests(cluster))
     beams = cluster.generate(request(PHOTO, width=4, max_tokens=200, grammar={"json_schema": json.dumps(SCHEMA)}))

@@ -25,7 +25,7 @@ from tests.support.models import model_folder
 from tests.support.monitoring import MONITORING, Collector, samples, start_prometheus
 from tests.support.pictures import data_url, picture
 from tests.support.programs import program
-from tests.support.served import Setup, on_cluster
+from tests.support.served import SMALL_SPLIT, on_cluster
 
 pytestmark = pytest.mark.crowd
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
@@ -183,7 +183,7 @@ def test_alerts_fire_when_the_only_decode_worker_is_lost_under_a_request(watched
         until(lambda name=name: prometheus.values(ALERTS[name]))
 
 
-@on_cluster(Setup("qwen3_vl", workers="e,p,d", prefill_chunk=37))
+@on_cluster(SMALL_SPLIT)
 def test_tercet_serve_has_all_its_metrics_at_one_address(cluster):
     found = samples(Http(cluster.http_url).send("/metrics").data.decode())
     assert {"tercet_http_requests_total", "tercet_requests_total"} <= {name for name, *_ in found}

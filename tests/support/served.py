@@ -44,6 +44,12 @@ class Setup:
         return Settings(model=str(model_folder(self.model)), **usual | {"kv_cache_tokens": 16384} | self.fields)
 
 
+# Clusters that several files share.
+DEFAULT_SPLIT = Setup("HuggingFaceTB/SmolVLM-256M-Instruct", workers="e,p,d")  # as `make run` starts it
+SMALL_SPLIT = Setup("qwen3_vl", workers="e,p,d", prefill_chunk=37)
+SPARES = Setup("qwen3_vl", workers="2e,2p,2d", prefill_chunk=48, freeze_timeout=4)
+
+
 def on_cluster(*setups):
     return pytest.mark.parametrize("cluster", setups, indirect=True, ids=repr)
 
