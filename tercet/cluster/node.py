@@ -22,6 +22,9 @@ _NODE_PORTS = (
     "metrics_agent_port",
     "metrics_export_port",
 )
+# Nodes of an earlier head poll a new one, are refused, and poll again at once: a core's worth for each host. Ray has
+# no back-off there, so a head for other hosts takes up each poll a quarter of a second late.
+_DELAY, _LATE_POLLS = "RAY_testing_asio_delay_us", "ControlPlanePubSubGcsService.grpc_server.GcsSubscriberPoll"
 ACTOR_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 """A rank must see its siblings' and its peers' GPUs, or NCCL and NIXL could not use NVLink."""
 
@@ -36,6 +39,8 @@ def ray_environment(home: Path, shared_secret: str) -> dict[str, str]:
         **ACTOR_ENVIRONMENT,
         "RAY_memory_monitor_refresh_ms": "0",  # pools are sized to fill memory; that is no reason to kill a worker
         "RAY_DEDUP_LOGS": "0",
+        "RAY_ROTATION_MAX_BYTES": str(8 << 20),  # by default, each of its processes may log 3 GiB
+        "RAY_ROTATION_BACKUP_COUNT": "1",
         "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _TUNABLES),
         "RAY_worker_niceness": "0",  # by default, any other process on the host would come before a step
         "RAY_AUTH_MODE": "token" if shared_secret else "disabled",
@@ -78,8 +83,11 @@ def start_node(settings: Settings, home: Path, address: str, resource: str, forw
         **fixed,
     )
     logging.getLogger("ray").setLevel(logging.ERROR)
+    if is_head and settings.node_address:
+        os.environ[_DELAY] = f"{_LATE_POLLS}=250000:250000"
     # Even with usage statistics off, a head that is not marked as ray.init's tells Ray's makers that they are off.
     node = Node(parameters, head=is_head, shutdown_at_exit=False, ray_init_cluster=is_head)
+    os.environ.pop(_DELAY, None)  # or the driver would announce it
     ray.init(
         node.gcs_address, namespace="tercet", logging_level=logging.ERROR, _node_ip_address=address, _temp_dir=str(home)
     )

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -119,6 +120,9 @@ def test_hosts_join_in_any_order_keep_strangers_out_and_serve_on_through_a_new_h
         router.process.terminate()
         assert router.process.wait(60) == 0
     assert workers(gateway).keys() == before.keys(), "No worker was started again."
+    [keeper] = head.process.children()
+    refused = Path(keeper.cmdline()[-1], "session_latest/logs/gcs_server.out").read_text().count("Wrong cluster ID")
+    assert 0 < refused < 40 * (time.time() - keeper.create_time()), "The three older hosts poll the new head in a spin."
 
 
 @pytest.mark.parametrize(
