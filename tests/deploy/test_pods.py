@@ -111,7 +111,7 @@ def load(network):
     def repeat(question):
         while not stop.is_set():
             checks.append(ask(network, **question))
-            stop.wait(traffic.pause)
+            stop.wait(0.2)  # leaves a small machine room to start pods
 
     def wait(condition):
         network.wait(lambda: any(client.done() for client in clients) or condition())
@@ -121,12 +121,11 @@ def load(network):
         enough = len(checks) + 2 * len(QUESTIONS)
         wait(lambda: len(checks) >= enough)
 
-    traffic = SimpleNamespace(wait=wait, flows=flows, pause=0.2)
     with ThreadPoolExecutor() as pool:
         clients = [pool.submit(repeat, question) for question in QUESTIONS]
         try:
             flows()
-            yield traffic
+            yield SimpleNamespace(wait=wait, flows=flows)
         finally:
             stop.set()
     for client in clients:
@@ -201,12 +200,10 @@ def test_reads_that_a_cut_between_two_workers_breaks_are_made_again(network):
 def test_under_load_a_new_head_takes_in_a_new_worker_and_the_old_worker_drains(network):
     [old] = network.of("decode")
     with load(network) as traffic:
-        traffic.pause = 3  # leaves a small machine room to start pods
         network.of("head")[0].kill()
         network.start("head")
         network.start("decode")
         traffic.wait(lambda: ready(network, "d") == 2)
-        traffic.pause = 0.2
         traffic.wait(lambda: all(worker["bytes_received"] for worker in workers(network, "d")))
         assert old.delete() == 0
         traffic.flows()
